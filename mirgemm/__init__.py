@@ -1,0 +1,51 @@
+"""4-bit and BF16 language models on NVIDIA GPUs, on CUTLASS plans."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+# A name is imported on first use, so that `mirgemm --help` does not wait for torch.
+_HOMES = {
+    "LLM": "mirgemm.llm",
+    "SamplingParams": "mirgemm.sampling_params",
+    "Completion": "mirgemm.completion",
+    "Linear": "mirgemm.model.layers",
+    "ProjectionPack": "mirgemm.model.layers",
+    "SwiGLU": "mirgemm.model.layers",
+    "CheckpointError": "mirgemm.model.checkpoint",
+    "load_weight": "mirgemm.model.loading",
+    "Weight": "cutlass_plans.weight",
+    "quantize": "cutlass_plans.quantize",
+}
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Completion",
+    "Linear",
+    "ProjectionPack",
+    "SamplingParams",
+    "SwiGLU",
+    "Weight",
+    "load_weight",
+    "quantize",
+]
+
+if TYPE_CHECKING:
+    from cutlass_plans.quantize import quantize
+    from cutlass_plans.weight import Weight
+    from mirgemm.completion import Completion
+    from mirgemm.llm import LLM
+    from mirgemm.model.checkpoint import CheckpointError
+    from mirgemm.model.layers import Linear, ProjectionPack, SwiGLU
+    from mirgemm.model.loading import load_weight
+    from mirgemm.sampling_params import SamplingParams
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'mirgemm' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
