@@ -1,0 +1,5 @@
+"""Architectures as descriptions, and how a config.json becomes one."""
+
+from .description import AttentionDescription, Description, FeedForwardDescription, LayerDescription, Rope, Routing
+
+__all__ = ["AttentionDescription", "Description", "FeedForwardDescription", "LayerDescription", "Rope", "Routing"]
