@@ -1,0 +1,39 @@
+# Each target sets up .venv itself.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France?
+export MODEL PROMPT
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+CUDA_SOURCES = $(shell find cutlass_plans model tests -name '*.cuh' -o -name '*.cu' -o -name '*.h')
+
+.PHONY: run test lint format
+
+run: .venv/run-installed
+	$(BIN)/mirgemm generate "$$MODEL" "$$PROMPT" --quantize nvfp4 --temperature 0 --max-tokens 100
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: .venv/dev-installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CUDA_SOURCES)
+
+.venv/run-installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) .
+	touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/run-installed
