@@ -18,7 +18,7 @@ CSRC = Path(__file__).parents[1] / "csrc"
 
 FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-lineinfo", "-Xptxas=-v")
 # The CUDA runtime is linked statically and hidden, so a library needs only the driver, whatever torch brought.
-LIBRARY_FLAGS = ("-shared", "-Xcompiler=-fPIC,-fvisibility=hidden,-fno-gnu-unique", "-Xlinker=--exclude-libs=ALL,-s")
+LIBRARY_FLAGS = ("-shared", "--no-compress", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=--exclude-libs=ALL,-s")
 
 _USE_A_BUNDLE = "or run from a bundle that `mirgemm precompile` made on another machine"
 

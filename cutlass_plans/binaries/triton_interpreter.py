@@ -1,0 +1,84 @@
+"""Run a Triton function on the CPU, for tests.
+
+Triton's interpreter is meant to be switched on for a whole process, keeps BF16 as bare integers, and lacks dependent
+launch. It is patched here for the length of one launch.
+"""
+
+import pkgutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+if TYPE_CHECKING:
+    from cutlass_plans.binaries.triton_kernel import TritonFunction
+
+_builder = interpreter.interpreter_builder
+_cast, _dot, _patch_tensor = _builder.cast_impl, _builder.create_dot, interpreter._patch_lang_tensor
+
+
+def interpret(function: "TritonFunction", grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
+    jitted, constants = pkgutil.resolve_name(function.path), dict(function.constants)
+    names = [name for name in jitted.arg_names if name not in constants]
+    values = {
+        name: _typed(argument, kind)
+        for name, argument, (kind, _) in zip(names, arguments, function.parameters, strict=True)
+    }
+    with ExitStack() as patches, np.errstate(all="ignore"):
+        for owner, name, replacement in (
+            (JITFunction, "__call__", _call_helper),
+            (_builder, "cast_impl", _cast_with_rounding),
+            (_builder, "create_dot", _dot_in_float32),
+            (interpreter, "_patch_lang_tensor", _patch_tensor_and_index),
+            (tl.extra.cuda, "gdc_wait", lambda: None),
+            (tl.extra.cuda, "gdc_launch_dependents", lambda: None),
+        ):
+            patches.enter_context(patch.object(owner, name, replacement))
+        # Triton's own helpers, such as tl.sum, reach the language through tl.core.
+        patches.callback(interpreter._patch_lang(tl.sum.fn).restore)
+        interpreter.InterpretedFunction(jitted.fn)[grid](**values, **constants)
+
+
+def _typed(argument: Any, kind: str) -> Any:
+    """The argument as the compiled kernel would see it."""
+    dtype = tl.str_to_ty(kind, None)
+    if dtype.is_ptr():
+        if argument is not None:
+            assert argument.element_size() * 8 == max(8, dtype.element_ty.primitive_bitwidth), (argument.dtype, kind)
+        value = np.array([0 if argument is None else argument.data_ptr()], np.uint64)
+    else:
+        value = np.array([argument], interpreter._get_np_dtype(dtype))
+    return tl.tensor(interpreter.TensorHandle(value, dtype), dtype)
+
+
+def _call_helper(helper: JITFunction, *arguments: Any, **keywords: Any) -> Any:
+    rewritten = interpreter.InterpretedFunction.rewritten_fn.get(helper.fn)
+    return (rewritten or interpreter.InterpretedFunction(helper.fn).rewrite())(*arguments, **keywords)
+
+
+def _widened(value: Any) -> Any:
+    if value.dtype.scalar != tl.bfloat16:
+        return value
+    return interpreter.TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _cast_with_rounding(value: Any, dtype: Any) -> Any:
+    if dtype.scalar != tl.bfloat16:
+        return _cast(_widened(value), dtype)
+    rounded = torch.from_numpy(value.data.astype(np.float32)).bfloat16()
+    return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _dot_in_float32(left: Any, right: Any, *rest: Any) -> Any:
+    return _dot(_widened(left), _widened(right), *rest)
+
+
+def _patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())  # NumPy 2.4 refuses int(array([1]))

@@ -1,0 +1,89 @@
+"""How a packed weight is encoded, and the gate that an epilogue may apply.
+
+Both are tuples, not dataclasses: every call hashes them to find its plan.
+"""
+
+import math
+from typing import ClassVar, Literal, NamedTuple
+
+Format = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4"]
+ZeroPoints = Literal["none", "integer", "float"]
+
+TILE_ROWS = 16  # rows of one tensor-core A fragment
+STEP = 64  # the K of one packed tile, and one 128-byte swizzled row of BF16
+INT4_GROUPS = (128, 64, 32)
+
+
+class Encoding(NamedTuple):
+    """What a kernel is compiled for. The last two fields are INT4's alone."""
+
+    format: Format
+    group_size: int = 0
+    zero_points: ZeroPoints = "none"
+
+    @staticmethod
+    def int4(group_size: int, in_features: int, zero_points: ZeroPoints = "none") -> "Encoding":
+        """A longer group, or a whole row, runs as the longest compiled group that it can be cut into."""
+        for compiled in INT4_GROUPS:
+            if group_size % compiled == 0 or group_size >= in_features:
+                return Encoding("int4", compiled, zero_points)
+        raise ValueError(f"group_size is {group_size}; expected a multiple of 32, or a whole row ({in_features})")
+
+    @property
+    def name(self) -> str:
+        if self.format != "int4":
+            return self.format
+        return f"int4g{self.group_size}" + {"none": "", "integer": "z", "float": "f"}[self.zero_points]
+
+    @property
+    def code_bits(self) -> int:
+        return {"bf16": 16, "fp8": 8}.get(self.format, 4)
+
+    @property
+    def scale_span(self) -> int:
+        """The K that one record of scales covers."""
+        return max(STEP, self.group_size)
+
+    @property
+    def scale_bytes(self) -> int:
+        """Bytes of one row's scales and zero points in one record."""
+        if self.format == "int4":
+            return self.scale_span // self.group_size * (2 if self.zero_points == "none" else 4)
+        return {"nvfp4": 4, "mxfp4": 2}.get(self.format, 0)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        return self.code_bits / 8 + self.scale_bytes / self.scale_span
+
+
+class _GateConstants(NamedTuple):
+    linear: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    offset: float = 0.0
+
+
+class Gate(_GateConstants):
+    """`g * sigmoid(linear * g + cubic * g^3) * (clamp(up, -limit, limit) + offset)`, with `g = min(gate, limit)`.
+
+    One formula covers SiLU, GELU's tanh form and gpt-oss's clamped SwiGLU, so that they share a binary.
+    """
+
+    SILU: ClassVar["Gate"]
+    GELU: ClassVar["Gate"]
+
+    @staticmethod
+    def clamped(limit: float = 7.0, alpha: float = 1.702) -> "Gate":
+        return Gate(linear=alpha, limit=limit, offset=1.0)
+
+
+Gate.SILU = Gate()
+Gate.GELU = Gate(linear=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))  # 1 + tanh(z) = 2 sigmoid(2z)
+
+
+def ceil_div(size: int, unit: int) -> int:
+    return -(-size // unit)
+
+
+def round_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit

@@ -1,0 +1,94 @@
+"""The packed layout of quantized weights, each step with its inverse. `csrc/formats.cuh` reads it.
+
+Codes lie in tiles of 16 rows by 64 of K, in the order of the A fragment that `mma.sync` and `wgmma` share. For each
+16 of K, lane `4g + t` holds four registers of two neighbours along K:
+
+    register 0: row g,     k = 2t, 2t+1        register 2: row g,     k = 2t+8, 2t+9
+    register 1: row g + 8, k = 2t, 2t+1        register 3: row g + 8, k = 2t+8, 2t+9
+
+With 4 bits those are one 32-bit word, and a lane's four words of a tile are one 16-byte load. Scales lie in a tensor
+of their own, with rows g and g + 8 in the low and the high half of a word.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .encoding import STEP, TILE_ROWS, Encoding
+
+_CHUNK_WORDS = 1 << 21  # bounds the temporaries of a bit permutation to some tens of megabytes
+
+
+def _fp4_bit(register: int, odd_k: int, bit: int) -> int:
+    """Where a bit of a code (mantissa, exponent, exponent, sign) lies in its word; see `widen_e2m1`."""
+    if register == 3:
+        return 16 * odd_k + (4, 0, 1, 3)[bit]
+    return (16 * odd_k + (6, 7, 8, 15)[bit] + 3 * register) % 32
+
+
+_BITS = [(register, odd_k, bit) for register in range(4) for odd_k in range(2) for bit in range(4)]
+_FP4_PLACES = [_fp4_bit(*bit) for bit in _BITS]
+_INT4_PLACES = [4 * register + 16 * odd_k + bit for register, odd_k, bit in _BITS]
+_FP8_PLACES = [8 * byte + bit for byte in (0, 2, 1, 3) for bit in range(8)]  # each register gets a byte of each half
+_PLACES = {"nvfp4": _FP4_PLACES, "mxfp4": _FP4_PLACES, "int4": _INT4_PLACES, "fp8": _FP8_PLACES}
+
+# A row-major tile's axes, and their packed order.
+#   4 bits: tile, row half, g, step, 16 of K, K half, t                     (a byte is a register)
+#   8 bits: tile, row half, g, step, 32 of K, 16 of K, K half, t, odd k     (two 16-byte loads a lane)
+_CODE_AXES = {4: (4, 2, 4), 8: (2, 2, 2, 4, 2)}
+_CODE_ORDER = {4: (0, 3, 2, 6, 4, 5, 1), 8: (0, 3, 4, 2, 7, 5, 6, 1, 8)}
+# Scales: tile, row half, g, record, word, the two bytes of a half word.
+_SCALE_ORDER = (0, 3, 2, 4, 1, 5)
+
+
+def tile_codes(codes: Tensor, encoding: Encoding) -> Tensor:
+    """Row-major bytes, in whole tiles -> int32 [rows / 16, K / 64, words]."""
+    axes = _code_axes(len(codes), codes.shape[1] * 8 // encoding.code_bits // STEP, encoding)
+    by_lane = codes.reshape(axes).permute(_CODE_ORDER[encoding.code_bits])
+    return _move_bits(by_lane, _PLACES[encoding.format]).view(axes[0], axes[3], -1)
+
+
+def untile_codes(words: Tensor, encoding: Encoding) -> Tensor:
+    rows = len(words) * TILE_ROWS
+    by_lane = _move_bits(words.view(torch.uint8), _inverse(_PLACES[encoding.format])).view(torch.uint8)
+    return _unpermute(by_lane, _code_axes(rows, words.shape[1], encoding), _CODE_ORDER[encoding.code_bits])
+
+
+def tile_scales(scales: Tensor, encoding: Encoding) -> Tensor:
+    """Row-major bytes, in whole tiles and records -> int32 [rows / 16, words]."""
+    axes = _scale_axes(len(scales), scales.shape[1] // encoding.scale_bytes, encoding)
+    return scales.reshape(axes).permute(_SCALE_ORDER).reshape(axes[0], -1).view(torch.int32)
+
+
+def untile_scales(words: Tensor, encoding: Encoding) -> Tensor:
+    records = words.shape[1] * 4 // (TILE_ROWS * encoding.scale_bytes)
+    return _unpermute(words.view(torch.uint8), _scale_axes(len(words) * TILE_ROWS, records, encoding), _SCALE_ORDER)
+
+
+def _code_axes(rows: int, steps: int, encoding: Encoding) -> tuple[int, ...]:
+    return (rows // TILE_ROWS, 2, 8, steps, *_CODE_AXES[encoding.code_bits])
+
+
+def _scale_axes(rows: int, records: int, encoding: Encoding) -> tuple[int, ...]:
+    return (rows // TILE_ROWS, 2, 8, records, encoding.scale_bytes // 2, 2)
+
+
+def _unpermute(packed: Tensor, axes: Sequence[int], order: Sequence[int]) -> Tensor:
+    return packed.reshape([axes[axis] for axis in order]).permute(_inverse(order)).reshape(axes[0] * TILE_ROWS, -1)
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _move_bits(data: Tensor, places: Sequence[int]) -> Tensor:
+    """Moves bit i of every four bytes to bit `places[i]` of an int32, by one table for each byte."""
+    bits = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
+    tables = (bits << torch.tensor(places).view(4, 1, 8)).sum(-1).to(data.device, torch.int32)
+    source = data.reshape(-1, 4)
+    words = torch.zeros(len(source), dtype=torch.int32, device=data.device)
+    for chunk, moved in zip(source.split(_CHUNK_WORDS), words.split(_CHUNK_WORDS), strict=True):
+        for byte, table in enumerate(tables):
+            moved |= table.index_select(0, chunk[:, byte].int())
+    return words

@@ -1,0 +1,164 @@
+"""Preparing a product's input in one launch: RMSNorm, the gather that act-order needs, and FP4 quantization."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cutlass_plans.binaries.kernel import Kernel
+from cutlass_plans.binaries.triton_kernel import TritonFunction
+from mirgemm.model.kernels.blocks import blocks, multiple, row_block, row_warps
+from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.rows import Norm, normalized
+
+FP4_GROUPS = {"nvfp4": 16, "mxfp4": 32}
+
+
+@dataclass(frozen=True)
+class InputForm:
+    """How a weight wants its input. For stacked experts, `order` and `scale` have a row for each."""
+
+    order: Tensor | None = None  # int32 [K]: the weight's column k multiplies x[order[k]]
+    fp4: str | None = None  # "nvfp4" or "mxfp4", to quantize the input
+    scale: Tensor | None = None  # float32 [1]: NVFP4's static input scale g
+
+    @property
+    def is_plain(self) -> bool:
+        return self.order is None and self.fp4 is None
+
+
+PLAIN = InputForm()
+
+
+def _prepare_definition(
+    x: Tensor, norm: Norm | None, form: InputForm = PLAIN, rows: Tensor | None = None, experts: Tensor | None = None
+) -> Tensor:
+    x = _arranged(x if rows is None else x[rows], norm, form, experts)
+    if form.fp4 is None:
+        return x
+    values, scales = _quantized(x, form, experts)
+    return (values * scales[..., None]).flatten(1).bfloat16()
+
+
+@defined_by(_prepare_definition)
+def prepare(
+    x: Tensor, norm: Norm | None, form: InputForm = PLAIN, rows: Tensor | None = None, experts: Tensor | None = None
+) -> Tensor:
+    """norm(x[rows]) in `form`, as BF16. `experts` names each row's expert.
+
+    A quantized input is widened again, to code * block scale, which is exact. The product must still be scaled by g.
+    """
+    count, width = x.shape[0] if rows is None else rows.shape[0], x.shape[1]
+    out = x.new_empty(count, width)
+    _launch(out, None, count, x, norm, form, rows, experts)
+    return out
+
+
+def _quantize_definition(x: Tensor, norm: Norm | None, form: InputForm) -> tuple[Tensor, Tensor]:
+    values, scales = _quantized(_arranged(x, norm, form, None), form, None)
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=x.device)
+    codes = (torch.bucketize(values.abs(), magnitudes) + 8 * values.signbit()).flatten(1).to(torch.uint8)
+    scale_type = torch.float8_e4m3fn if form.fp4 == "nvfp4" else torch.float8_e8m0fnu
+    return codes[:, 0::2] | codes[:, 1::2] << 4, swizzle(scales.to(scale_type).view(torch.uint8))
+
+
+@defined_by(_quantize_definition)
+def quantize(x: Tensor, norm: Norm | None, form: InputForm) -> tuple[Tensor, Tensor]:
+    """norm(x) as a block-scaled product reads it: codes, uint8 [rows, K / 2], and the bytes of the swizzled scales."""
+    assert form.fp4 is not None
+    count, width = x.shape
+    padded = 128 * blocks(count, 128)
+    codes = x.new_empty(count, width // 2, dtype=torch.uint8)
+    scales = codes.new_empty(padded * 4 * blocks(width // FP4_GROUPS[form.fp4], 4))
+    _launch(codes, scales, padded, x, norm, form, None, None)
+    return codes, scales
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """[rows, blocks] in the layout of Blackwell's block-scaled products: zero-padded tiles of 128 rows by 4 blocks."""
+    scales = pad(scales, (0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128))
+    return scales.view(scales.shape[0] // 128, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
+
+
+def input_kernel(
+    width: int,
+    arch: str,
+    *,
+    norm: bool = False,
+    rows: bool = False,
+    order: bool = False,
+    fp4: str | None = None,
+    experts: bool = False,
+    codes: bool = False,
+) -> Kernel:
+    """The binary of `prepare` with those arguments given, or with `codes` that of `quantize`."""
+    return _function(width, norm, rows, order, fp4, experts, codes).kernel(arch)
+
+
+def _arranged(x: Tensor, norm: Norm | None, form: InputForm, experts: Tensor | None) -> Tensor:
+    if norm is not None:
+        x = (normalized(x, norm.eps) * norm.weight).bfloat16()
+    if form.order is None:
+        return x
+    return x[:, form.order] if experts is None else x.gather(1, form.order[experts].long())
+
+
+def _quantized(x: Tensor, form: InputForm, experts: Tensor | None) -> tuple[Tensor, Tensor]:
+    """E2M1 values [rows, blocks, group] and their scales [rows, blocks], as float32."""
+    assert form.fp4 is not None
+    groups = x.float().unflatten(1, (-1, FP4_GROUPS[form.fp4]))
+    largest = groups.abs().amax(-1)
+    if form.scale is None:
+        scales = torch.exp2((largest.frexp().exponent - 3).clamp(min=-126).float()) * (largest > 0)
+        divisors = scales
+    else:
+        g = form.scale if experts is None else form.scale[experts].view(-1, 1)
+        scales = (largest / (6 * g)).clamp(max=448).to(torch.float8_e4m3fn).float()
+        divisors = scales * g
+    ratios = torch.where(scales[..., None] > 0, groups.abs() / divisors[..., None], 0).clamp(max=6)
+    steps = torch.where(ratios < 2, 0.5, torch.where(ratios < 4, 1.0, 2.0))
+    magnitudes = (ratios / steps).round() * steps
+    return torch.where(groups < 0, -magnitudes, magnitudes), scales
+
+
+def _launch(
+    out: Tensor,
+    out_scales: Tensor | None,
+    programs: int,
+    x: Tensor,
+    norm: Norm | None,
+    form: InputForm,
+    rows: Tensor | None,
+    experts: Tensor | None,
+) -> None:
+    width = x.shape[1]
+    if x.stride(1) != 1 or x.stride(0) % multiple(width) or x.data_ptr() % 16:
+        x = torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
+    given = (norm is not None, rows is not None, form.order is not None, form.fp4, experts is not None)
+    _function(width, *given, out_scales is not None).launch(
+        (programs, blocks(width, row_block(width))),
+        *(out, out_scales, x, x.stride(0), out.shape[0], rows),
+        *((norm.weight, norm.eps) if norm else (None, 0.0)),
+        *(form.order, form.scale, experts),
+    )
+
+
+@cache
+def _function(
+    width: int, norm: bool, rows: bool, order: bool, fp4: str | None, experts: bool, codes: bool
+) -> TritonFunction:
+    return TritonFunction.of(
+        "mirgemm.model.kernels.triton.inputs:prepare",
+        f"*{'u8' if codes else 'bf16'}:16 *u8 *bf16:16 i64:{multiple(width)} i32 *i32 *fp32:16 fp32 *i32:16 *fp32 *i32",
+        warps=row_warps(width),
+        WIDTH=width,
+        BLOCK=row_block(width),
+        NORM=norm,
+        ROWS=rows,
+        ORDER=order,
+        EXPERTS=experts,
+        GROUP=FP4_GROUPS[fp4] if fp4 else 0,
+        CODES=codes,
+    )

@@ -1,0 +1,96 @@
+"""Small operations on rows: embedding, a normed residual, the logit soft cap, and a gated activation on its own."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from cutlass_plans.binaries.kernel import Kernel
+from cutlass_plans.binaries.triton_kernel import TritonFunction
+from mirgemm.model.kernels.blocks import blocks, multiple, row_block, row_warps
+from mirgemm.model.kernels.dispatch import defined_by
+
+_SOURCE = "mirgemm.model.kernels.triton.rows"
+_BLOCK = 1024
+_SOFT_CAP = TritonFunction.of(f"{_SOURCE}:soft_cap", "*fp32 i64 i32 fp32", BLOCK=_BLOCK)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm. Kernels read `weight` before they wait for the kernel before them, which must not write it."""
+
+    weight: Tensor  # float32, contiguous
+    eps: float
+
+
+def normalized(x: Tensor, eps: float) -> Tensor:
+    """In float64, where the order of the sum, which may vary with the batch, is lost in the rounding that follows."""
+    x = x.double()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def _embed_definition(table: Tensor, tokens: Tensor, scale: float = 1.0) -> Tensor:
+    return (table[tokens].float() * scale).bfloat16()
+
+
+@defined_by(_embed_definition)
+def embed(table: Tensor, tokens: Tensor, scale: float = 1.0) -> Tensor:
+    """The tokens' rows of `table`. No later kernel starts until all work before this one has finished."""
+    width = table.shape[1]
+    out = table.new_empty(tokens.shape[0], width)
+    _embed(width).launch((tokens.shape[0], blocks(width, _BLOCK)), out, table, tokens, table.stride(0), scale)
+    return out
+
+
+@cache
+def _embed(width: int) -> TritonFunction:
+    signature = f"*bf16:16 *bf16:16 *i32 i64:{multiple(width)} fp32"
+    return TritonFunction.of(f"{_SOURCE}:embed", signature, WIDTH=width, BLOCK=_BLOCK)
+
+
+def embed_kernels(width: int, arch: str) -> list[Kernel]:
+    return [_embed(width).kernel(arch)]
+
+
+def _add_normed_definition(hidden: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
+    return hidden.copy_((hidden + normalized(x, norm.eps) * norm.weight) * scale)
+
+
+@defined_by(_add_normed_definition)
+def add_normed(hidden: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
+    """Sets `hidden`, which is contiguous, to (hidden + norm(x)) * scale."""
+    rows, width = x.shape
+    grid = (rows, blocks(width, row_block(width)))
+    _add_normed(width).launch(grid, hidden, x.contiguous(), norm.weight, norm.eps, scale)
+    return hidden
+
+
+@cache
+def _add_normed(width: int) -> TritonFunction:
+    signature = "*bf16:16 *bf16:16 *fp32:16 fp32 fp32"
+    return TritonFunction.of(
+        f"{_SOURCE}:add_normed", signature, warps=row_warps(width), WIDTH=width, BLOCK=row_block(width)
+    )
+
+
+def add_normed_kernels(width: int, arch: str) -> list[Kernel]:
+    return [_add_normed(width).kernel(arch)]
+
+
+def _soft_cap_definition(logits: Tensor, cap: float) -> Tensor:
+    for row in logits:  # one at a time, since a vectorised tanh may round by where an element lies
+        row.div_(cap).tanh_().mul_(cap)
+    return logits
+
+
+@defined_by(_soft_cap_definition)
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    """Sets float32 `logits` to cap * tanh(logits / cap)."""
+    rows, width = logits.shape
+    _SOFT_CAP.launch((rows, blocks(width, _BLOCK)), logits, logits.stride(0), width, cap)
+    return logits
+
+
+def soft_cap_kernels(arch: str) -> list[Kernel]:
+    return [_SOFT_CAP.kernel(arch)]

@@ -1,0 +1,1 @@
+"""Triton source, imported only to be compiled or interpreted."""

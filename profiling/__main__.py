@@ -1,0 +1,3 @@
+from mirgemm.profiling.cli import main
+
+raise SystemExit(main())
