@@ -43,12 +43,15 @@ class Bundle:
             raise PlanError(f"{path} is damaged: it does not match its checksum")
         return cls(folder, records)
 
+    @property
+    def archs(self) -> list[str]:
+        return sorted({key.partition("/")[0] for key in self.records})
+
     def read(self, kernel: Kernel) -> Binary:
         record = self.records.get(record_key(kernel))
         if record is None:
-            targets = sorted({key.partition("/")[0] for key in self.records})
-            if targets and kernel.arch not in targets:
-                raise PlanError(f"it was made for {', '.join(targets)}, not for {kernel.arch}")
+            if self.records and kernel.arch not in self.archs:
+                raise PlanError(f"it was made for {', '.join(self.archs)}, not for {kernel.arch}")
             raise PlanError(f"{kernel.name} for {kernel.arch} is missing")
         if record["interface"] != kernel.interface:
             raise PlanError(f"{record['file']} has another kernel interface than this version of mirgemm")

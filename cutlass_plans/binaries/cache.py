@@ -12,11 +12,15 @@ from filelock import FileLock
 
 from cutlass_plans.binaries.files import checksum, write_atomically
 from cutlass_plans.binaries.kernel import Binary, Kernel
+from cutlass_plans.binaries.targets import TARGETS
 from cutlass_plans.errors import PlanError
 
 FORMAT = b"mirgemm cache entry 1"
 _OUR_FILES = re.compile(r"\w+\.sm_\w+\.[0-9a-f]{32}\.entry(\.lock|\.partial)?")
-_REMEDY = "Set MIRGEMM_CACHE_DIR to a writable folder, or run from a bundle that `mirgemm precompile` made."
+_REMEDY = (
+    "Set MIRGEMM_CACHE_DIR and TMPDIR to writable folders with room, "
+    "or run from a bundle that `mirgemm precompile` made."
+)
 
 
 def cache_folder() -> Path:
@@ -53,6 +57,10 @@ def build_entry(kernel: Kernel, path: Path) -> Binary:
             if binary := read_entry(path):
                 return binary
             binary = kernel.build()
+            if binary.shared_bytes > (limit := TARGETS[kernel.arch].shared_bytes):
+                raise PlanError(
+                    f"{kernel.name} needs {binary.shared_bytes} bytes of shared memory; {kernel.arch} has {limit}"
+                )
             content = json.dumps(binary.launch_parameters() | {"log": binary.log}).encode() + b"\n" + binary.image
             write_atomically(path, b"\n".join([FORMAT, checksum(content).encode(), content]))
             return binary

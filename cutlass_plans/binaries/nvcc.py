@@ -19,11 +19,9 @@ CSRC = Path(__file__).parents[1] / "csrc"
 FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-lineinfo", "-Xptxas=-v")
 # The CUDA runtime is linked statically and hidden, so a library needs only the driver, whatever torch brought.
 LIBRARY_FLAGS = ("-shared", "--no-compress", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=--exclude-libs=ALL,-s")
+_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")  # nvcc reads these itself
 
 _USE_A_BUNDLE = "or run from a bundle that `mirgemm precompile` made on another machine"
-
-# A stock CUTLASS kernel takes over 3 GB to compile: let them have half of the machine's memory.
-_library_slots = threading.Semaphore(max(1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (7 << 30)))
 
 
 def find_nvcc() -> Path:
@@ -52,7 +50,7 @@ def ingredients(source: str, arch: str, headers: Path = CSRC, flags: Sequence[st
     return {
         "source": source,
         "headers": source_digest(headers),
-        "flags": " ".join((*FLAGS, *flags)),
+        "flags": " ".join((*FLAGS, *flags, *filter(None, map(os.environ.get, _FLAG_VARIABLES)))),
         "arch": arch,
         "nvcc": nvcc_version(),
         "cutlass": _cutlass().version,
@@ -67,7 +65,7 @@ def compile_cubin(source: str, arch: str, entry: str, threads: int, shared_bytes
 
 def compile_library(source: str, arch: str, entry: str, headers: Path, flags: Sequence[str] = LIBRARY_FLAGS) -> Binary:
     """A shared library whose C function `entry` launches its kernel, and so needs no launch parameters."""
-    with _library_slots:
+    with _library_slots():
         image, log = run_nvcc(source, arch, headers, flags)
     return Binary(image, entry, 0, 0, *_registers_and_spills(log), log)
 
@@ -92,6 +90,12 @@ def run_nvcc(source: str, arch: str, headers: Path, flags: Sequence[str]) -> tup
         Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
         log = _run(command, f"compile for {arch}", folder)
         return Path(folder, "kernel.out").read_bytes(), log
+
+
+@cache
+def _library_slots() -> threading.Semaphore:
+    """A stock CUTLASS kernel takes over 3 GB to compile: let them have half of the machine's memory."""
+    return threading.Semaphore(max(1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (7 << 30)))
 
 
 def _run(command: list[str], task: str, folder: str | None = None) -> str:

@@ -74,6 +74,14 @@ def write_bundle(kernels: Iterable[Kernel], folder: str | os.PathLike[str], jobs
     return missing
 
 
+def check_bundle(
+    folder: str | os.PathLike[str], kernels: Iterable[Kernel], model: str = "MODEL", options: Sequence[str] = ()
+) -> None:
+    """Raises the PlanError that running these kernels from the bundle would."""
+    with using_bundle(folder, model, options):
+        _from_bundle(Path(folder).expanduser(), list(kernels))
+
+
 def _from_bundle(folder: Path, kernels: Sequence[Kernel]) -> dict[Kernel, Binary]:
     try:
         bundle = Bundle.open(folder)
@@ -93,7 +101,7 @@ def _from_cache(kernels: Iterable[Kernel], jobs: int | None = None) -> dict[Kern
     pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
     try:
         builds = {pool.submit(build_entry, kernel, paths[kernel]): kernel for kernel in missing}
-        for build in tqdm(as_completed(builds), "Compiling kernels", len(builds), unit="kernel", leave=False, delay=1):
+        for build in tqdm(as_completed(builds), "Compiling kernels", len(builds), unit="kernel", leave=False):
             binaries[builds[build]] = build.result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -16,11 +16,8 @@ class _ScaleBiasResidual:
 
 def emit(format: str, arch: str, tile: tuple[int, int, int], cluster: int) -> str:
     emitter = EmitGemmUniversal3xInstance()
-    if format == "bf16":
-        operation = _hopper_bf16(tile, cluster)
-    else:
-        operation = _block_scaled(format, arch, tile, cluster)
-        emitter.epilogue_functor = operation.epilogue_functor  # the emitter looks for a custom one on itself
+    operation = _hopper_bf16(tile, cluster) if format == "bf16" else _block_scaled(format, arch, tile, cluster)
+    emitter.epilogue_functor = operation.epilogue_functor  # the emitter looks for a custom one on itself
     return (
         '#include "gemm.cuh"\n'
         f"{emitter.emit(operation)}"
@@ -39,6 +36,7 @@ def _hopper_bf16(tile: tuple[int, int, int], cluster: int) -> GemmOperation:
         cutlass.TileDescription(list(tile), 0, [4, 1, 1], instruction, 90, 90, [cluster, 1, 1]),
         *_operands(DataType.bf16),
         DataType.f32,
+        epilogue_functor=_ScaleBiasResidual(),
         kernel_schedule=KernelScheduleType.TmaWarpSpecializedCooperative,
         epilogue_schedule=EpilogueScheduleType.TmaWarpSpecializedCooperative,
     )

@@ -1,5 +1,5 @@
 // C entry points around a stock CUTLASS kernel: out = column_scale * (x weight^T) + bias + residual.
-// A function that can fail returns null, or the cause.
+// A function that can fail returns null, or the cause. The caller makes the device's context current.
 #pragma once
 
 // Without these, CUTLASS leaves out the waits that make a dependent launch safe.
@@ -23,7 +23,7 @@ struct Problem {
   void* out;
   int64_t x_stride, weight_stride, residual_stride, out_stride;
   int tokens, out_features, in_features;
-  int swizzle, device, sm_count;
+  int swizzle, device, sm_count, dependent;
 };
 
 // Mirrors Resources in library.py.
@@ -55,15 +55,15 @@ struct StockGemm {
     point(args.epilogue.ptr_D, p.out);
     args.epilogue.dC = rows(p.residual ? p.residual_stride : p.out_stride);
     args.epilogue.dD = rows(p.out_stride);
-    args.epilogue.thread.alpha = 1.0f;
+    args.epilogue.thread.alpha = 1.0f;  // where there is no column_scale
+    args.epilogue.thread.alpha_ptr = p.column_scale;
+    args.epilogue.thread.bias_ptr = p.bias;
     args.epilogue.thread.beta = p.residual ? 1.0f : 0.0f;
     if constexpr (kBlockScaled) {
       point(args.mainloop.ptr_SFA, p.x_scales);
       point(args.mainloop.ptr_SFB, p.weight_scales);
       args.mainloop.layout_SFA = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFA(args.problem_shape);
       args.mainloop.layout_SFB = Mainloop::Sm1xxBlkScaledConfig::tile_atom_to_shape_SFB(args.problem_shape);
-      args.epilogue.thread.alpha_ptr = p.column_scale;
-      args.epilogue.thread.bias_ptr = p.bias;
     }
     args.hw_info.device_id = p.device;
     args.hw_info.sm_count = p.sm_count;
@@ -78,20 +78,16 @@ struct StockGemm {
   }
 
   // Loads the kernel onto the device, which must not wait until a graph is being captured.
-  static char const* prepare(int device) {
-    cudaError_t error = cudaSetDevice(device);
-    if (!error) {
-      error = cudaFuncSetAttribute(cutlass::device_kernel<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                   Kernel::SharedStorageSize);
-    }
+  static char const* prepare() {
+    cudaError_t error = cudaFuncSetAttribute(cutlass::device_kernel<Kernel>,
+                                             cudaFuncAttributeMaxDynamicSharedMemorySize, Kernel::SharedStorageSize);
     return error ? cudaGetErrorString(error) : nullptr;
   }
 
   static char const* launch(Problem const& p, cudaStream_t stream) {
     if (char const* refusal = check(p)) return refusal;
-    if (cudaError_t error = cudaSetDevice(p.device)) return cudaGetErrorString(error);
     auto params = Kernel::to_underlying_arguments(arguments(p), nullptr);
-    cutlass::Status status = Adapter::run(params, stream, nullptr, /*launch_with_pdl=*/true);
+    cutlass::Status status = Adapter::run(params, stream, nullptr, /*launch_with_pdl=*/p.dependent);
     return status == cutlass::Status::kSuccess ? nullptr : "the driver refused the launch";
   }
 
@@ -118,7 +114,7 @@ struct StockGemm {
 #define MIRGEMM_ENTRY_POINTS(Gemm)                                                                         \
   using mirgemm::Problem;                                                                                  \
   MIRGEMM_EXPORT char const* mirgemm_check(Problem const* p) { return Gemm::check(*p); }                   \
-  MIRGEMM_EXPORT char const* mirgemm_prepare(int device) { return Gemm::prepare(device); }                 \
+  MIRGEMM_EXPORT char const* mirgemm_prepare() { return Gemm::prepare(); }                                 \
   MIRGEMM_EXPORT char const* mirgemm_launch(Problem const* p, cudaStream_t stream) {                       \
     return Gemm::launch(*p, stream);                                                                       \
   }                                                                                                        \
