@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -66,6 +67,10 @@ class PackedWeight:
         return self.codes, self.scales, self.column_scale, self.bias
 
     @property
+    def addresses(self) -> list[int]:
+        return [0 if tensor is None else tensor.data_ptr() for tensor in self.tensors]
+
+    @cached_property
     def device(self) -> torch.device:
         return self.codes.device
 

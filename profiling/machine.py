@@ -1,25 +1,12 @@
 """The device under test, and its two ceilings as measured there: bytes read and BF16 operations a second."""
 
 import platform
-from dataclasses import dataclass
 
 import torch
 
 from mirgemm.profiling.errors import ProfilingError
+from mirgemm.profiling.results import Machine
 from mirgemm.profiling.timing import Replay
-
-
-@dataclass(frozen=True)
-class Machine:
-    device: str
-    torch: str
-    cuda: str | None
-    bytes_per_second: float
-    flops_per_second: float
-
-    def least_seconds(self, nbytes: float, flops: float) -> float:
-        """The roofline: no kernel that moves these bytes and does these operations is much faster."""
-        return max(nbytes / self.bytes_per_second, flops / self.flops_per_second)
 
 
 def select_device(name: str) -> torch.device:
@@ -40,11 +27,11 @@ def measure_machine(device: torch.device) -> Machine:
     on_gpu = device.type == "cuda"
     data = torch.rand(2**29 if on_gpu else 2**20, device=device)  # far larger than the caches of a GPU
     total = data.new_empty(())
-    read_us = Replay([lambda: torch.sum(data, 0, out=total)], device).median_us()
+    read_us = Replay([lambda: torch.sum(data, 0, out=total)], device, min_calls=4).median_us()
 
     side = 8192 if on_gpu else 128
     a, b, product = torch.randn(3, side, side, device=device, dtype=torch.bfloat16)  # zeros would multiply faster
-    multiply = Replay([lambda: torch.mm(a, b.T, out=product)], device)
+    multiply = Replay([lambda: torch.mm(a, b.T, out=product)], device, min_calls=4)
     multiply_us = min(multiply.run() for _ in range(3))  # the least, since the card soon throttles
 
     return Machine(

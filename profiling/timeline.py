@@ -6,6 +6,8 @@ from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
 
+LONGEST_BLOCK = 96  # launches; a longer period is a whole step of a chunked prefill, not a layer
+
 
 class Launch(NamedTuple):
     """One kernel, copy or fill as it ran on the GPU."""
@@ -46,7 +48,7 @@ def repeated_block(sequence: Sequence[Charge]) -> tuple[int, list[Charge]]:
     """
     kinds = [(charge.name, charge.blocks) for charge in sequence]
     longest, first, period = 0, 0, 1
-    for shift in range(1, len(kinds) // 2 + 1):
+    for shift in range(1, min(len(kinds) // 2, LONGEST_BLOCK) + 1):
         index = 0
         for same, run in groupby(a == b for a, b in zip(kinds, kinds[shift:], strict=False)):
             length = len(list(run))

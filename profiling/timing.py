@@ -12,7 +12,7 @@ Call = Callable[[], object]
 
 MIN_CALLS = 12  # in a graph, to spread the cost of launching it
 REPLAYS = 9
-MIN_REPLAYS, PATIENCE_US = 3, 200_000  # a slow graph is replayed fewer times
+MIN_REPLAYS, PATIENCE_US = 3, 80_000  # a slow graph is replayed fewer times
 MAX_COPIES = 1024
 
 
@@ -22,16 +22,11 @@ def copies_to_miss_l2(nbytes: int, device: torch.device) -> int:
     return min(max(2, math.ceil(4 * l2_bytes / nbytes)), MAX_COPIES)
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 class Replay:
     """Calls, warmed up and recorded once. On the CPU they are simply made again."""
 
-    def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
-        self._calls = list(calls) * math.ceil(MIN_CALLS / len(calls))
+    def __init__(self, calls: Sequence[Call], device: torch.device, min_calls: int = MIN_CALLS) -> None:
+        self._calls = list(calls) * math.ceil(min_calls / len(calls))
         self._graph = _capture(self._calls, device) if device.type == "cuda" else None
 
     def run(self) -> float:
@@ -48,9 +43,9 @@ class Replay:
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3 / len(self._calls)
 
-    def median_us(self) -> float:
+    def median_us(self, patience_us: float = PATIENCE_US) -> float:
         times: list[float] = []
-        while len(times) < MIN_REPLAYS or (len(times) < REPLAYS and sum(times) * len(self._calls) < PATIENCE_US):
+        while len(times) < MIN_REPLAYS or (len(times) < REPLAYS and sum(times) * len(self._calls) < patience_us):
             times.append(self.run())
         return statistics.median(times)
 

@@ -39,14 +39,13 @@ class TritonFunction:
     constants: tuple[tuple[str, Any], ...] = ()
     warps: int = 4
     stages: int = 1
-    fuse_multiply_add: bool = True  # off where two binaries must round alike
     _loaded: dict[int, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(
-        cls, path: str, signature: str, *, warps: int = 4, stages: int = 1, fuse_multiply_add: bool = True, **constants: Any
+        cls, path: str, signature: str, *, warps: int = 4, stages: int = 1, **constants: Any
     ) -> "TritonFunction":
-        return cls(path, " ".join(signature.split()), tuple(constants.items()), warps, stages, fuse_multiply_add)
+        return cls(path, " ".join(signature.split()), tuple(constants.items()), warps, stages)
 
     def kernel(self, arch: str) -> "TritonKernel":
         return TritonKernel(self, arch)
@@ -129,11 +128,7 @@ class TritonKernel:
             "parameters": function.parameters,
             "constants": dict(function.constants),
             "capability": int(re.sub(r"\D", "", self.arch)),
-            "options": {
-                "num_warps": function.warps,
-                "num_stages": function.stages,
-                "enable_fp_fusion": function.fuse_multiply_add,
-            },
+            "options": {"num_warps": function.warps, "num_stages": function.stages},
         }
         with tempfile.TemporaryDirectory(prefix="mirgemm-") as folder:
             environment = {key: value for key, value in os.environ.items() if not key.startswith("TRITON_")}

@@ -1,5 +1,14 @@
 """Architectures as descriptions, and how a config.json becomes one."""
 
+from .config import describe
 from .description import AttentionDescription, Description, FeedForwardDescription, LayerDescription, Rope, Routing
 
-__all__ = ["AttentionDescription", "Description", "FeedForwardDescription", "LayerDescription", "Rope", "Routing"]
+__all__ = [
+    "AttentionDescription",
+    "Description",
+    "FeedForwardDescription",
+    "LayerDescription",
+    "Rope",
+    "Routing",
+    "describe",
+]

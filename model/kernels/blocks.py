@@ -5,10 +5,6 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def blocks(count: int, block: int) -> int:
-    return -(-count // block)
-
-
 def row_block(width: int) -> int:
     """The features of a row that one program takes: all of them, for any hidden size in use."""
     return min(max(power_of_two(width), 128), 8192)

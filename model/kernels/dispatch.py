@@ -1,9 +1,13 @@
 """The one place that chooses between a kernel and its definition."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from torch import Tensor
+
 from cutlass_plans.binaries.triton_kernel import is_interpreted
+from cutlass_plans.launch import device_arch
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -25,3 +29,11 @@ def defined_by(
 ) -> Callable[[Callable[Arguments, Result]], Operation[Arguments, Result]]:
     """Decorates the function that launches a kernel."""
     return lambda kernel: Operation(definition, kernel)
+
+
+def arch_of(tensor: Tensor) -> str:
+    """The target whose kernels take `tensor`. The interpreter stands in for Hopper."""
+    return _device_arch(tensor.get_device()) if tensor.is_cuda else "sm_90a"
+
+
+_device_arch = cache(device_arch)

@@ -9,11 +9,12 @@ from torch.nn.functional import pad
 
 from cutlass_plans.binaries.kernel import Kernel
 from cutlass_plans.binaries.triton_kernel import TritonFunction
-from mirgemm.model.kernels.blocks import blocks, multiple, row_block, row_warps
+from cutlass_plans.encoding import ceil_div
+from cutlass_plans.weight import FP4_GROUP
+from mirgemm.model.kernels.blocks import multiple, row_block, row_warps
 from mirgemm.model.kernels.dispatch import defined_by
 from mirgemm.model.kernels.rows import Norm, normalized
 
-FP4_GROUPS = {"nvfp4": 16, "mxfp4": 32}
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,9 @@ def quantize(x: Tensor, norm: Norm | None, form: InputForm) -> tuple[Tensor, Ten
     """norm(x) as a block-scaled product reads it: codes, uint8 [rows, K / 2], and the bytes of the swizzled scales."""
     assert form.fp4 is not None
     count, width = x.shape
-    padded = 128 * blocks(count, 128)
+    padded = 128 * ceil_div(count, 128)
     codes = x.new_empty(count, width // 2, dtype=torch.uint8)
-    scales = codes.new_empty(padded * 4 * blocks(width // FP4_GROUPS[form.fp4], 4))
+    scales = codes.new_empty(padded * 4 * ceil_div(width // FP4_GROUP[form.fp4], 4))
     _launch(codes, scales, padded, x, norm, form, None, None)
     return codes, scales
 
@@ -108,7 +109,7 @@ def _arranged(x: Tensor, norm: Norm | None, form: InputForm, experts: Tensor | N
 def _quantized(x: Tensor, form: InputForm, experts: Tensor | None) -> tuple[Tensor, Tensor]:
     """E2M1 values [rows, blocks, group] and their scales [rows, blocks], as float32."""
     assert form.fp4 is not None
-    groups = x.float().unflatten(1, (-1, FP4_GROUPS[form.fp4]))
+    groups = x.float().unflatten(1, (-1, FP4_GROUP[form.fp4]))
     largest = groups.abs().amax(-1)
     if form.scale is None:
         scales = torch.exp2((largest.frexp().exponent - 3).clamp(min=-126).float()) * (largest > 0)
@@ -138,10 +139,11 @@ def _launch(
         x = torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
     given = (norm is not None, rows is not None, form.order is not None, form.fp4, experts is not None)
     _function(width, *given, out_scales is not None).launch(
-        (programs, blocks(width, row_block(width))),
+        (programs, ceil_div(width, row_block(width))),
         *(out, out_scales, x, x.stride(0), out.shape[0], rows),
         *((norm.weight, norm.eps) if norm else (None, 0.0)),
         *(form.order, form.scale, experts),
+        dependent=norm is None or norm.constant,
     )
 
 
@@ -159,6 +161,6 @@ def _function(
         ROWS=rows,
         ORDER=order,
         EXPERTS=experts,
-        GROUP=FP4_GROUPS[fp4] if fp4 else 0,
+        GROUP=FP4_GROUP[fp4] if fp4 else 0,
         CODES=codes,
     )

@@ -8,20 +8,27 @@ from torch import Tensor
 
 from cutlass_plans.binaries.kernel import Kernel
 from cutlass_plans.binaries.triton_kernel import TritonFunction
-from mirgemm.model.kernels.blocks import blocks, multiple, row_block, row_warps
+from cutlass_plans.definition import apply_gate
+from cutlass_plans.encoding import Gate, ceil_div
+from mirgemm.model.kernels.blocks import multiple, row_block, row_warps
 from mirgemm.model.kernels.dispatch import defined_by
 
 _SOURCE = "mirgemm.model.kernels.triton.rows"
 _BLOCK = 1024
 _SOFT_CAP = TritonFunction.of(f"{_SOURCE}:soft_cap", "*fp32 i64 i32 fp32", BLOCK=_BLOCK)
+_ACTIVATE = {
+    dtype: TritonFunction.of(f"{_SOURCE}:activate", f"*{name} *fp32 *fp32 i32 fp32 fp32 fp32 fp32", BLOCK=_BLOCK)
+    for dtype, name in ((torch.bfloat16, "bf16"), (torch.float32, "fp32"))
+}
 
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMSNorm. Kernels read `weight` before they wait for the kernel before them, which must not write it."""
+    """An RMSNorm."""
 
     weight: Tensor  # float32, contiguous
     eps: float
+    constant: bool = True  # no recent kernel wrote `weight`, so it may be read before they have finished
 
 
 def normalized(x: Tensor, eps: float) -> Tensor:
@@ -39,7 +46,7 @@ def embed(table: Tensor, tokens: Tensor, scale: float = 1.0) -> Tensor:
     """The tokens' rows of `table`. No later kernel starts until all work before this one has finished."""
     width = table.shape[1]
     out = table.new_empty(tokens.shape[0], width)
-    _embed(width).launch((tokens.shape[0], blocks(width, _BLOCK)), out, table, tokens, table.stride(0), scale)
+    _embed(width).launch((tokens.shape[0], ceil_div(width, _BLOCK)), out, table, tokens, table.stride(0), scale)
     return out
 
 
@@ -61,7 +68,7 @@ def _add_normed_definition(hidden: Tensor, x: Tensor, norm: Norm, scale: float =
 def add_normed(hidden: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
     """Sets `hidden`, which is contiguous, to (hidden + norm(x)) * scale."""
     rows, width = x.shape
-    grid = (rows, blocks(width, row_block(width)))
+    grid = (rows, ceil_div(width, row_block(width)))
     _add_normed(width).launch(grid, hidden, x.contiguous(), norm.weight, norm.eps, scale)
     return hidden
 
@@ -88,9 +95,26 @@ def _soft_cap_definition(logits: Tensor, cap: float) -> Tensor:
 def soft_cap(logits: Tensor, cap: float) -> Tensor:
     """Sets float32 `logits` to cap * tanh(logits / cap)."""
     rows, width = logits.shape
-    _SOFT_CAP.launch((rows, blocks(width, _BLOCK)), logits, logits.stride(0), width, cap)
+    _SOFT_CAP.launch((rows, ceil_div(width, _BLOCK)), logits, logits.stride(0), width, cap)
     return logits
 
 
 def soft_cap_kernels(arch: str) -> list[Kernel]:
     return [_SOFT_CAP.kernel(arch)]
+
+
+def _activate_definition(gate: Tensor, up: Tensor, constants: Gate, dtype: torch.dtype) -> Tensor:
+    return apply_gate(constants, gate, up).to(dtype)
+
+
+@defined_by(_activate_definition)
+def activate(gate: Tensor, up: Tensor, constants: Gate, dtype: torch.dtype) -> Tensor:
+    """The gated activation of two contiguous float32 products that could not share a launch, and so an epilogue."""
+    out = torch.empty_like(gate, dtype=dtype)
+    rows, width = gate.shape
+    _ACTIVATE[dtype].launch((rows, ceil_div(width, _BLOCK)), out, gate, up, width, *constants)
+    return out
+
+
+def activate_kernels(arch: str) -> list[Kernel]:
+    return [function.kernel(arch) for function in _ACTIVATE.values()]

@@ -1,0 +1,37 @@
+// The one argument of every kernel. `plan.py` packs it field by field.
+#pragma once
+
+#include <cstdint>
+
+namespace mirgemm {
+
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+struct Gate {
+  float linear, cubic, limit, offset;
+};
+
+struct Params {
+  TensorMap x, codes, scales, staged_out;
+  void *out;
+  const float *column_scale; // one for each packed row, or null
+  const float *bias;         // likewise
+  const int *offsets;        // where each expert's tokens begin, or null
+  int64_t out_stride;
+
+  int tokens, out_features;
+  int rows; // packed rows of one expert
+  int experts;
+  int steps;         // of 64 along K
+  int segment_steps; // K is summed in segments of this length, each from zero
+  int split;         // blocks of a cluster that take a segment each
+  int row_units, token_tiles, band;
+  int prefetch_stages; // fetched into L2, past the ring, while the kernel ahead still runs
+  int stepwise;        // BF16 operands come a step at a time: their maps have no axis of steps
+  int accumulate, fp32, gated;
+  Gate gate;
+};
+
+} // namespace mirgemm

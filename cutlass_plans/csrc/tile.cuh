@@ -1,0 +1,59 @@
+// What follows from a tile's configuration: the roles of the warps, and the shared memory. `tiles.py` describes the
+// configuration and counts the same bytes.
+//
+// The weight is the tensor cores' A operand and the tokens are their N side, so an accumulator is transposed: for each
+// 8 tokens, lane 4g + t holds rows g and g + 8 of tokens 2t and 2t + 1.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <type_traits>
+
+#include "formats.cuh"
+
+namespace mirgemm {
+
+constexpr int STEP_BYTES = 128; // a row of 64 BF16 values
+constexpr int STAGED_TOKENS = 64;
+
+template <class Config> struct Tile : Config {
+  using Format = typename Config::Format;
+  static constexpr bool DENSE = std::is_same_v<Format, Bf16>;
+
+  static constexpr int ROW_TILES = Config::ROW_WARPS * Config::WARP_TILES, ROWS = 16 * ROW_TILES;
+  static constexpr int WARPS = Config::ROW_WARPS * Config::K_GROUPS, CONSUMERS = 32 * WARPS;
+
+  static constexpr int RECORDS = (Config::STEPS + Format::RECORD_STEPS - 1) / Format::RECORD_STEPS;
+  static constexpr int RECORD_WORDS = 8 * Format::SCALE_WORDS;
+  static constexpr int X_BYTES = Config::STEPS * Config::TOKENS * STEP_BYTES;
+  static constexpr int CODE_BYTES = ROW_TILES * Config::STEPS * Format::CODE_WORDS * 128;
+  static constexpr int SCALE_BYTES = ROW_TILES * RECORDS * RECORD_WORDS * 4;
+  static constexpr int SCALE_PITCH = (SCALE_BYTES + 127) / 128 * 128;
+
+  // Shared memory: the stages' activations, codes and scales, then the epilogue's own, then the barriers.
+  static constexpr int CODES_AT = Config::STAGES * X_BYTES, SCALES_AT = CODES_AT + Config::STAGES * CODE_BYTES;
+  static constexpr int RING_BYTES = (SCALES_AT + Config::STAGES * SCALE_PITCH + 1023) / 1024 * 1024;
+  static constexpr int EPILOGUE_BYTES = Config::BUFFERS ? WARPS / 4 * Config::BUFFERS * STAGED_TOKENS * 128 : ROWS * 8;
+  static constexpr int SHARED_BYTES = RING_BYTES + EPILOGUE_BYTES + Config::STAGES * 16;
+
+  using Accumulators = float[Config::WARP_TILES][Config::TOKENS / 2];
+
+  // The compiler must know that a warp's index is uniform, to keep what follows from it in uniform registers.
+  __device__ static int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+  __device__ static int lane() { return threadIdx.x % 32; }
+};
+
+// A consumer warp takes every ROW_WARPS-th tile of 16 rows, and every K_GROUPS-th step.
+template <class T> struct Role {
+  int row_warp = T::warp() % T::ROW_WARPS;
+  int k_group = T::K_GROUPS == 1 ? 0 : T::warp() / T::ROW_WARPS;
+
+  __device__ int row_tile(int i) const { return i * T::ROW_WARPS + row_warp; }
+  __device__ int step(int i) const { return i * T::K_GROUPS + k_group; }
+};
+
+__device__ inline char *shared_memory() {
+  extern __shared__ __align__(1024) char bytes[];
+  return bytes;
+}
+
+} // namespace mirgemm

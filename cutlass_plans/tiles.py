@@ -1,0 +1,115 @@
+"""The tiles that are compiled, and the resources that each takes. `csrc/tile.cuh` counts the same bytes."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from .encoding import STEP, TILE_ROWS, Encoding, ceil_div, round_up
+
+HOPPER = "sm_90a"
+STAGED_TOKENS = 64
+MAX_STAGES = 12
+
+_REGISTERS = 512  # for each lane of a multiprocessor's quarter, which holds every fourth warp
+# Shared memory for a block that is alone on its multiprocessor, and for one of two with room for a small third.
+_SHARED_BYTES = {"sm_90a": (227 << 10, 110 << 10), "sm_100a": (227 << 10, 110 << 10), "sm_120a": (99 << 10, 99 << 10)}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block's share of the output, `rows` of the weight by `tokens`, and how its warps go about it."""
+
+    rows: int
+    tokens: int
+    steps: int  # of 64 along K, in one stage of the ring
+    warp_tiles: int = 1  # of 16 rows, for each warp
+    k_groups: int = 1  # sets of warps that take turns along K
+    wgmma: bool = False
+    blocks: int = 2  # on a multiprocessor. With two, a kernel loads its weights while the one ahead still runs.
+    buffers: int = 0  # for each warpgroup's output. With any, the block is persistent and never splits K.
+    pair: int = 1  # blocks that share their loads of the activations
+    folds: bool = False  # a persistent block that sums K in segments, as a cluster would
+
+    @property
+    def name(self) -> str:
+        mainloop = f"{'wgmma' if self.wgmma else 'mma'}_{self.rows}x{self.tokens}x{self.steps * STEP}"
+        warps = f"_warps{self.row_warps}x{self.k_groups}"
+        stream = f"_stream{self.buffers}" if self.buffers else "_alone" * (self.blocks == 1)
+        return mainloop + warps + stream + "_pair" * (self.pair > 1) + "_fold" * self.folds
+
+    @property
+    def row_warps(self) -> int:
+        return self.rows // TILE_ROWS // self.warp_tiles
+
+    @property
+    def warps(self) -> int:
+        """Those that multiply."""
+        return self.row_warps * self.k_groups
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """A producer's and a consumer's, where the producer's warpgroup gives its own away. Else zeros."""
+        if not self.wgmma or self.blocks > 1:
+            return 0, 0
+        groups = self.warps // 4
+        at_launch = _REGISTERS // (groups + 1) // 8 * 8
+        return 40, min((at_launch * (groups + 1) - 40) // groups // 8 * 8, 232)
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps + (128 if any(self.registers) else 32)
+
+    def records(self, encoding: Encoding) -> int:
+        """Of scales, in one stage."""
+        return ceil_div(self.steps * STEP, encoding.scale_span)
+
+    def stages(self, encoding: Encoding, arch: str) -> int:
+        room = _SHARED_BYTES[arch][self.blocks - 1]
+        return max(count for count in range(MAX_STAGES + 1) if self.shared_bytes(encoding, count) <= room)
+
+    def shared_bytes(self, encoding: Encoding, stages: int) -> int:
+        operands = self.steps * STEP * (2 * self.tokens + self.rows * encoding.code_bits // 8)
+        scales = round_up(self.rows * self.records(encoding) * encoding.scale_bytes, 128)
+        epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8
+        return round_up(stages * (operands + scales), 1024) + epilogue + stages * 16
+
+
+def _stream(rows: int, tokens: int, steps: int = 1, warp_tiles: int = 1, **options: int) -> Tile:
+    return Tile(rows, tokens, steps, warp_tiles, **{"wgmma": True, "blocks": 1, "buffers": 2} | options)
+
+
+_QUANTIZED = (
+    Tile(32, 8, 8, 2, 8),
+    Tile(48, 8, 4, 1, 4),
+    Tile(64, 8, 4, 2, 4),
+    Tile(128, 8, 4),
+    Tile(64, 16, 4, 2, 4),
+    Tile(128, 16, 4, 2, 2),
+    Tile(128, 32, 2, wgmma=True),
+    Tile(128, 64, 2, wgmma=True),
+    Tile(256, 64, 2, 2, wgmma=True, blocks=1),
+    Tile(128, 128, 1, wgmma=True, blocks=1),
+    _stream(192, 128),
+    _stream(128, 256),
+    _stream(128, 128, 2, folds=True),
+)
+_DENSE = (
+    Tile(32, 8, 4, 1, 4),
+    Tile(64, 16, 2, 1, 2),
+    Tile(64, 32, 2, wgmma=True),
+    Tile(64, 64, 1, wgmma=True),
+    Tile(128, 64, 1, wgmma=True),
+    Tile(128, 128, 1, wgmma=True, blocks=1),
+    _stream(192, 128),
+    _stream(128, 256, pair=2),
+    _stream(128, 128, folds=True),
+)
+_WITHOUT_WGMMA = (Tile(64, 32, 2), Tile(128, 64, 1, 2, blocks=1))
+
+
+@cache
+def tiles(encoding: Encoding, arch: str, deterministic: bool) -> tuple[Tile, ...]:
+    """Every tile that a plan may choose. Warps that take turns along K would sum in an order of their own."""
+    listed = _DENSE if encoding.format == "bf16" else _QUANTIZED
+    if arch != HOPPER:
+        listed = (*(tile for tile in listed if not tile.wgmma), *_WITHOUT_WGMMA)
+    return tuple(tile for tile in listed if (tile.k_groups == 1 if deterministic else not tile.folds))

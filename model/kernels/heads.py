@@ -1,0 +1,69 @@
+"""What the attention kernels are told: a layer's constants, and where a batch's keys and values lie."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mirgemm.model.architectures.description import AttentionDescription
+from mirgemm.model.batch import Batch
+
+LOG2_E = math.log2(math.e)  # the kernels' softmax is in base 2
+COUNTERS = 4096
+_NO_WINDOW = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Heads:
+    """One layer's description, with the tensors that go with it. They are float32, and on the layer's device."""
+
+    description: AttentionDescription
+    frequencies: Tensor
+    sinks: Tensor  # [heads], times LOG2_E; -inf where there is none
+    q_weight: Tensor | None  # the weights of the Q and K norms
+    k_weight: Tensor | None
+    eps: float
+    counters: Tensor  # int32: the blocks of a launch count on them, and leave them at zero
+
+    @staticmethod
+    def of(
+        description: AttentionDescription,
+        device: torch.device | str,
+        sinks: Tensor | None = None,
+        q_weight: Tensor | None = None,
+        k_weight: Tensor | None = None,
+        eps: float = 1e-6,
+    ) -> "Heads":
+        frequencies = torch.tensor(description.rope.frequencies, dtype=torch.float32, device=device)
+        sinks = torch.full((description.heads,), -math.inf) if sinks is None else sinks.float() * LOG2_E
+        counters = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
+        return Heads(description, frequencies, sinks.to(device), q_weight, k_weight, eps, counters)
+
+    @property
+    def window(self) -> int:
+        return min(self.description.window or _NO_WINDOW, _NO_WINDOW)
+
+    @property
+    def scale(self) -> float:
+        return self.description.scale * LOG2_E
+
+
+class Context(NamedTuple):
+    """A batch as one layer sees it: `Batch` and `KVCache` say what each field holds."""
+
+    pages: Tensor
+    table: Tensor
+    slots: Tensor
+    positions: Tensor
+    starts: Tensor
+    lengths: Tensor
+
+    @staticmethod
+    def of(batch: Batch, group: int, pages: Tensor) -> "Context":
+        return Context(pages, batch.tables[group], batch.slots[group], batch.positions, batch.starts, batch.lengths)
+
+    @property
+    def is_decode(self) -> bool:
+        return self.slots.shape[0] == self.lengths.shape[0]

@@ -1,0 +1,123 @@
+"""Expert routing on the GPU: top-k and softmax, rows sorted by expert, and the weighted sum of the results."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cutlass_plans.binaries.kernel import Kernel
+from cutlass_plans.binaries.triton_kernel import TritonFunction
+from cutlass_plans.encoding import ceil_div
+from mirgemm.model.architectures.description import Routing
+from mirgemm.model.kernels.blocks import power_of_two, row_block
+from mirgemm.model.kernels.dispatch import defined_by
+
+_SOURCE = "mirgemm.model.kernels.triton.routing"
+_UNCOUNTED = (8, 64)  # up to so many tokens, routing is one launch
+_CHUNK = 32
+_COMBINE_BLOCK = 1024
+
+
+class Routes(NamedTuple):
+    """Each token's row, once for each of its experts, sorted by expert and then by token."""
+
+    rows: Tensor  # [tokens * top_k, features]
+    offsets: Tensor  # int32 [experts + 1]: expert e has the rows from offsets[e] to offsets[e + 1]
+    experts: Tensor  # int32 [tokens * top_k]: each row's expert
+    places: Tensor  # int32 [tokens, top_k]: the token's rows, from its best expert down
+    weights: Tensor  # float32 [tokens, top_k]
+
+
+def _route_definition(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
+    best = logits.nan_to_num(-3e38).argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
+    scores = logits.double()
+    weights = scores.gather(1, best).softmax(1) if routing.renormalize else scores.softmax(1).gather(1, best)
+    experts, order = best.flatten().sort(stable=True)
+    offsets = torch.searchsorted(experts, torch.arange(routing.experts + 1, device=x.device))
+    return Routes(x[order // routing.top_k], offsets.int(), experts.int(), order.argsort().view_as(best).int(), weights.float())
+
+
+@defined_by(_route_definition)
+def route(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
+    """Sends each row of `x` to the experts with its largest float32 `logits`. A tie goes to the lower index."""
+    (tokens, width), block = x.shape, power_of_two(routing.experts)
+
+    def integers(*shape: int) -> Tensor:
+        return x.new_empty(shape, dtype=torch.int32)
+
+    choices = earlier = None
+    most = next((most for most in _UNCOUNTED if tokens <= most), None)
+    if most is None:
+        chunks = ceil_div(tokens, _CHUNK)
+        choices = x.new_empty(tokens, block, dtype=torch.int16)
+        counts, earlier = integers(chunks, block), integers(chunks + 1, block)
+        _count(routing).launch((chunks,), choices, counts, logits, tokens)
+        _scan(block).launch((block,), earlier, counts, chunks)
+    rows = tokens * routing.top_k
+    routes = Routes(
+        x.new_empty(rows, width),
+        integers(routing.experts + 1),
+        integers(rows),
+        integers(tokens, routing.top_k),
+        logits.new_empty(tokens, routing.top_k),
+    )
+    if not tokens:
+        routes.offsets.zero_()
+    _dispatch(routing, width, most).launch((tokens, ceil_div(width, row_block(width))), *routes, x, logits, choices, earlier)
+    return routes
+
+
+def _combine_definition(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
+    ranks = zip(routes.places.T, routes.weights.T, strict=True)
+    return hidden.copy_(hidden.float() + sum(y[places] * weights[:, None] for places, weights in ranks))
+
+
+@defined_by(_combine_definition)
+def combine(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
+    """Adds to each row of `hidden` the weighted sum of its rows of `y`, from its best expert down."""
+    tokens, width = hidden.shape
+    grid = (tokens, ceil_div(width, _COMBINE_BLOCK))
+    _combine(routes.places.shape[1], width).launch(grid, hidden, y, routes.places, routes.weights)
+    return hidden
+
+
+def routing_kernels(routing: Routing, width: int, arch: str) -> list[Kernel]:
+    functions = [_count(routing), _scan(power_of_two(routing.experts)), _combine(routing.top_k, width)]
+    functions += [_dispatch(routing, width, most) for most in (*_UNCOUNTED, None)]
+    return [function.kernel(arch) for function in functions]
+
+
+def _sizes(routing: Routing) -> dict[str, int]:
+    return {"EXPERTS": routing.experts, "BLOCK": power_of_two(routing.experts), "TOP_K": routing.top_k}
+
+
+@cache
+def _count(routing: Routing) -> TritonFunction:
+    return TritonFunction.of(f"{_SOURCE}:count", "*i16:16 *i32:16 *fp32:16 i32", TOKENS=_CHUNK, **_sizes(routing))
+
+
+@cache
+def _scan(block: int) -> TritonFunction:
+    return TritonFunction.of(f"{_SOURCE}:scan", "*i32 *i32 i32", BLOCK=block, CHUNKS=512)
+
+
+@cache
+def _dispatch(routing: Routing, width: int, most: int | None) -> TritonFunction:
+    return TritonFunction.of(
+        f"{_SOURCE}:dispatch",
+        "*bf16:16 *i32 *i32 *i32 *fp32 *bf16:16 *fp32:16 *i16 *i32",
+        warps=8 if most == _UNCOUNTED[-1] else 4,
+        TOKENS=most or _CHUNK,
+        COUNTED=most is None,
+        **_sizes(routing),
+        RENORMALIZE=routing.renormalize,
+        WIDTH=width,
+        WIDTH_BLOCK=row_block(width),
+    )
+
+
+@cache
+def _combine(top_k: int, width: int) -> TritonFunction:
+    signature = "*bf16:16 *bf16:16 *i32:16 *fp32:16"
+    return TritonFunction.of(f"{_SOURCE}:combine", signature, TOP_K=top_k, WIDTH=width, BLOCK=_COMBINE_BLOCK)

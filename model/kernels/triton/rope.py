@@ -1,0 +1,82 @@
+"""A program takes all heads of one token, so that they share its sines and cosines."""
+
+import triton
+import triton.language as tl
+
+from .rows import chain
+
+
+@triton.jit
+def load_pairs(row, heads, first, second, inside, DIM: tl.constexpr):
+    starts = row + heads * DIM
+    return tl.load(starts + first, inside, 0.0).to(tl.float32), tl.load(starts + second, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def normalize(x, y, x_weights, y_weights, eps, DIM: tl.constexpr):
+    inverse = tl.rsqrt(tl.sum(x * x + y * y, 1) / DIM + eps)[:, None]
+    return x * inverse * x_weights, y * inverse * y_weights
+
+
+@triton.jit
+def rotate_and_store(
+    out,
+    pages,
+    q,
+    k,
+    v,
+    q_stride,
+    k_stride,
+    v_stride,
+    positions,
+    slots,
+    frequencies,
+    rope_scale,
+    q_weight,
+    k_weight,
+    eps,
+    HEADS: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    KV_HEADS_BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS_BLOCK: tl.constexpr,
+    TURNING: tl.constexpr,  # the pairs that RoPE turns
+    QK_NORM: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    PAGE: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, PAIRS_BLOCK)[None, :]
+    turns, exists = pairs < TURNING, pairs < DIM // 2
+    first, second = pairs, pairs + DIM // 2
+    if TURNING < DIM // 2:  # the features that stay are paired too, and turn by no angle
+        first, second = tl.where(turns, first, pairs + TURNING), tl.where(turns, pairs + TURNING, second)
+    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pairs, turns, 0.0)
+    cos, sin = tl.where(turns, tl.cos(angles) * rope_scale, 1.0), tl.sin(angles) * rope_scale
+    slot = tl.load(slots + row).to(tl.int64)
+    if QK_NORM:
+        qx_weights, qy_weights = tl.load(q_weight + first, exists, 0.0), tl.load(q_weight + second, exists, 0.0)
+        kx_weights, ky_weights = tl.load(k_weight + first, exists, 0.0), tl.load(k_weight + second, exists, 0.0)
+    chain()
+
+    heads, kv_heads = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, KV_HEADS_BLOCK)[:, None]
+    in_q, in_kv = exists & (heads < HEADS), exists & (kv_heads < KV_HEADS)
+    qx, qy = load_pairs(q + row * q_stride, heads, first, second, in_q, DIM)
+    kx, ky = load_pairs(k + row * k_stride, kv_heads, first, second, in_kv, DIM)
+    vx, vy = load_pairs(v + row * v_stride, kv_heads, first, second, in_kv, DIM)
+    if QK_NORM:
+        qx, qy = normalize(qx, qy, qx_weights, qy_weights, eps, DIM)
+        kx, ky = normalize(kx, ky, kx_weights, ky_weights, eps, DIM)
+    if VALUE_NORM:
+        vx, vy = normalize(vx, vy, 1.0, 1.0, eps, DIM)
+
+    queries = out + (row * HEADS + heads) * DIM
+    tl.store(queries + first, qx * cos - qy * sin, in_q)
+    tl.store(queries + second, qy * cos + qx * sin, in_q)
+    keys = pages + ((slot // PAGE * KV_HEADS + kv_heads) * 2 * PAGE + slot % PAGE) * DIM
+    in_kv &= slot >= 0
+    tl.store(keys + first, kx * cos - ky * sin, in_kv)
+    tl.store(keys + second, ky * cos + kx * sin, in_kv)
+    tl.store(keys + PAGE * DIM + first, vx, in_kv)
+    tl.store(keys + PAGE * DIM + second, vy, in_kv)

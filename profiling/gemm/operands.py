@@ -1,0 +1,44 @@
+"""Random operands, and the check that comes before any timing."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from cutlass_plans.encoding import INT4_GROUPS
+from cutlass_plans.quantize import quantize
+from cutlass_plans.weight import Weight
+from mirgemm.profiling.errors import WrongResult
+from mirgemm.profiling.workloads import Shape
+
+BF16_TOLERANCE = 1e-2
+
+
+def random_matrix(shape: Shape, device: torch.device) -> Tensor:
+    return torch.randn(shape.n, shape.k, device=device, dtype=torch.bfloat16).mul_(0.02)
+
+
+def random_input(tokens: int, k: int, device: torch.device) -> Tensor:
+    return torch.randn(tokens, k, device=device, dtype=torch.bfloat16)
+
+
+def weight_in(format: str, dense: Tensor) -> Weight:
+    if format == "bf16":
+        return Weight.dense(dense)
+    if format == "fp8":
+        row_scale = dense.abs().amax(1).float() / torch.finfo(torch.float8_e4m3fn).max
+        return Weight("fp8", (dense / row_scale[:, None]).to(torch.float8_e4m3fn), row_scale=row_scale)
+    if not format.startswith("int4"):
+        return quantize(dense, format)
+    k = dense.shape[1]
+    weight = quantize(dense, "int4", group_size=next((group for group in INT4_GROUPS if k % group == 0), k))
+    if format == "int4-sym":
+        return weight
+    zeros = torch.randint(7, 10, (len(dense), k // weight.group_size), device=dense.device, dtype=torch.uint8)
+    return replace(weight, zeros=zeros)
+
+
+def check(result: Tensor, exact: Tensor, tolerance: float = BF16_TOLERANCE) -> None:
+    error = float(torch.dist(result.float(), exact) / exact.norm())
+    if not error <= tolerance:  # NaN too
+        raise WrongResult(f"the relative error is {error:.3g}; expected at most {tolerance}")

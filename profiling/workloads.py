@@ -1,0 +1,55 @@
+"""What can be measured, as it is spelled on the command line."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+GEMM_FORMATS = ("nvfp4", "mxfp4", "int4", "int4-sym", "fp8", "bf16")
+MODEL_FORMATS = ("nvfp4", "mxfp4", "int4", "bf16")
+
+DECODE_PROMPT, PREFILL_BATCH, PREFILL_PROMPT = 512, 8, 2048
+
+_COUNT = r"\s*([1-9][0-9]{0,8})\s*"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A weight of N outputs by K inputs."""
+
+    n: int
+    k: int
+    name: str = ""
+
+    @staticmethod
+    def parse(text: str) -> "Shape":
+        match = re.fullmatch(rf"(?:([^=]+)=)?{_COUNT}[xX*]{_COUNT}", text)
+        if not match:
+            raise ValueError(f"the shape is {text!r}; expected NxK or NAME=NxK, such as 6144x4096")
+        return Shape(int(match[2]), int(match[3]), (match[1] or "").strip())
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.n}x{self.k}".strip()
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A batch of prompts of one length, to be prefilled or to be decoded from."""
+
+    phase: Literal["decode", "prefill"]
+    batch: int
+    prompt: int
+
+    @staticmethod
+    def parse(text: str) -> "Workload":
+        match = re.fullmatch(rf"(decode|prefill)(?::{_COUNT}(?:[x*]{_COUNT})?)?", text.strip().lower())
+        if not match:
+            raise ValueError(
+                f"the workload is {text!r}; expected decode or prefill, then :BATCH or :BATCHxPROMPT, "
+                "such as decode:8 or prefill:8x2048"
+            )
+        if match[1] == "decode":
+            return Workload("decode", int(match[2] or 1), int(match[3] or DECODE_PROMPT))
+        return Workload("prefill", int(match[2] or PREFILL_BATCH), int(match[3] or PREFILL_PROMPT))
+
+    def __str__(self) -> str:
+        return f"{self.phase}:{self.batch}x{self.prompt}"
