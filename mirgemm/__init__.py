@@ -14,7 +14,7 @@ _HOMES = {
     "CheckpointError": "mirgemm.model.checkpoint",
     "load_weight": "mirgemm.model.loading",
     "Weight": "cutlass_plans.weight",
-    "quantize": "cutlass_plans.quantize",
+    "quantize": "cutlass_plans.quantization",
 }
 
 __all__ = [
@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from cutlass_plans.quantize import quantize
+    from cutlass_plans.quantization import quantize
     from cutlass_plans.weight import Weight
     from mirgemm.completion import Completion
     from mirgemm.llm import LLM

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import get_args
 
-from cutlass_plans.matmul import gemm_kernels
+from cutlass_plans.product import gemm_kernels
 
 from cutlass_plans.binaries.kernel import Kernel
 from cutlass_plans.binaries.store import write_bundle

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cutlass_plans.launch import device_arch, preload
-from cutlass_plans.matmul import gemm_kernels, matmul
+from cutlass_plans.product import gemm_kernels, matmul
 from cutlass_plans.packing import PackedWeight, pack
 from cutlass_plans.plan import Spec, make_plan
 from cutlass_plans.selection import Card, Choice, candidates

@@ -8,7 +8,7 @@ from itertools import product
 
 import torch
 
-from cutlass_plans.matmul import matmul
+from cutlass_plans.product import matmul
 from cutlass_plans.packing import pack
 from cutlass_plans.tracing import span
 from mirgemm.profiling.cli import reporting_errors
