@@ -1,6 +1,8 @@
 // The mainloop on `wgmma`, for many tokens on Hopper. While half a step is multiplied, the next half is widened.
 #pragma once
 
+#include <cute/layout.hpp> // first: the next one uses it
+
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
@@ -17,13 +19,13 @@ __device__ inline uint64_t describe(const char *tile) {
 template <class T, size_t... I>
 __device__ void wgmma(const Fragment &a, uint64_t b, float *d, std::index_sequence<I...>) {
   using namespace cute;
-  using Atom = decltype(GMMA::rs_op_selector<bfloat16_t, bfloat16_t, float, Shape<_64, Int<T::TOKENS>, _16>>());
+  using Atom = decltype(SM90::GMMA::rs_op_selector<bfloat16_t, bfloat16_t, float, Shape<_64, Int<T::TOKENS>, _16>>());
   Atom::fma(a[0], a[1], a[2], a[3], b, d[I]...);
 }
 
 template <class T, size_t... I> __device__ void wgmma(uint64_t a, uint64_t b, float *d, std::index_sequence<I...>) {
   using namespace cute;
-  using Atom = decltype(GMMA::ss_op_selector<bfloat16_t, bfloat16_t, float, Shape<_64, Int<T::TOKENS>, _16>>());
+  using Atom = decltype(SM90::GMMA::ss_op_selector<bfloat16_t, bfloat16_t, float, Shape<_64, Int<T::TOKENS>, _16>>());
   Atom::fma(a, b, d[I]...);
 }
 
