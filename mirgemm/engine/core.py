@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from weakref import WeakSet
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from cutlass_plans import tracing
+from mirgemm.devices import explaining_memory
 from mirgemm.engine.capacity import Capacity
 from mirgemm.engine.pages import PagePool
 from mirgemm.engine.request import Request
@@ -56,6 +58,8 @@ class Engine:
         self.capacity, self.stats = capacity, Stats()
         self._windows = [group.window for group in decoder.page_groups]
         self._prefix_caching, self._binaries = prefix_caching, binaries
+        remedy = "Lower gpu_memory_utilization, kv_cache_tokens or max_num_batched_tokens."
+        self._explaining_memory = partial(explaining_memory, decoder.device, "a step", remedy)
         self._link = Link(decoder.device)
         self._runner = Runner(decoder, capacity, self._link, use_graphs)
         self._sampler = Sampler(capacity.sequences, self._link)
@@ -65,6 +69,7 @@ class Engine:
         self._accepted: WeakSet[Request] = WeakSet()  # to start again from, should a step be cut short
         self._lock = threading.RLock()
         self._stepping = self._broken = self._closed = False
+        self._link.follow_caller()  # whose stream is still writing the weights and the buffers
 
     def submit(self, requests: Iterable[Request]) -> None:
         self._link.follow_caller()
@@ -102,7 +107,7 @@ class Engine:
             if self._stepping:
                 raise RuntimeError("A logits processor cannot call the LLM that is running it.")
             began, waited = perf_counter(), self.stats.wait_seconds
-            with self._guarded(), self._link.computing(), self._binaries():
+            with self._explaining_memory(), self._guarded(), self._link.computing(), self._binaries():
                 self._step()
             self.stats.host_seconds += perf_counter() - began - (self.stats.wait_seconds - waited)
         finally:
@@ -113,7 +118,10 @@ class Engine:
             if not self._closed:
                 self._closed = True
                 self._link.drain()
+                self._flight = None
                 del self._runner, self._sampler
+                if self._link.on_gpu:
+                    torch.cuda.empty_cache()
 
     def _step(self) -> None:
         self._receive()
@@ -156,7 +164,7 @@ class Engine:
                 unobserved = hidden[row + request.observed - start : row + wanted - start]
                 for logits in self._runner.logits_in_slices(unobserved):
                     if request.prompt_logits is not None:
-                        request.prompt_logits[request.observed :][: len(logits)] = logits
+                        self._link.borrow(request.prompt_logits)[request.observed :][: len(logits)] = logits
                     else:
                         flight.results.append(self._sampler.score_prompt(logits, request, request.observed))
                     request.observed += len(logits)

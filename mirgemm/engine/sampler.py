@@ -105,7 +105,7 @@ class Sampler:
         upload = self._link.upload
         if grammars := {row: each.grammar for row, each in edited if each.grammar and each.is_answering}:
             rows = upload(np.array(list(grammars), np.int32))
-            mask(logits, rows, upload(token_masks(list(grammars.values()), logits.shape[1])))
+            mask(logits, rows, upload(token_masks(list(grammars.values()))))
 
         if penalized := [(row, each.params, each.history) for row, each in edited if each.history]:
             ends = np.cumsum([len(history.tokens) for _, _, history in penalized])

@@ -18,7 +18,7 @@ class Link:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        with torch.no_grad(), torch.cuda.stream(self._compute if self.on_gpu else None):
+        with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._compute if self.on_gpu else None):
             yield
 
     def follow_caller(self) -> None:
@@ -32,6 +32,11 @@ class Link:
         if self.on_gpu:
             with torch.cuda.stream(self._copy):
                 tensor = tensor.to(self.device)
+        return self.borrow(tensor)
+
+    def borrow(self, tensor: Tensor) -> Tensor:
+        """Keeps the memory of another stream's tensor from being reused before the steps have finished with it."""
+        if self.on_gpu:
             tensor.record_stream(self._compute)
         return tensor
 

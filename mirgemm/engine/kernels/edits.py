@@ -1,0 +1,45 @@
+"""Changes to some rows' logits before the draw: a grammar's mask, and the penalties."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from cutlass_plans.binaries.triton_kernel import TritonFunction
+from cutlass_plans.encoding import ceil_div
+from mirgemm.engine.kernels.blocks import BLOCK, SOURCE
+from mirgemm.model.kernels.dispatch import defined_by
+
+MASK = TritonFunction.of(f"{SOURCE}.edits:mask", "*fp32 i64 i32 *i32 *i32 i64", BLOCK=BLOCK)
+PENALIZE = TritonFunction.of(f"{SOURCE}.edits:penalize", "*fp32 i64 *i32 *fp32 *i32 i64", warps=8, BLOCK=1024)
+
+
+def _mask_definition(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    tokens = torch.arange(logits.shape[1], device=logits.device)
+    for row, words in zip(rows.tolist(), masks, strict=True):
+        logits[row].masked_fill_(words[tokens // 32] >> tokens % 32 & 1 == 0, -math.inf)
+
+
+@defined_by(_mask_definition)
+def mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    """In `rows[i]`, rules out token t unless bit t % 32 of `masks[i, t // 32]` is set."""
+    vocab_size = logits.shape[1]
+    grid = len(rows), ceil_div(vocab_size, BLOCK)
+    MASK.launch(grid, logits, logits.stride(0), vocab_size, rows, masks, masks.stride(0))
+
+
+def _penalize_definition(logits: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
+    for (row, start, end), (repetition, presence, frequency) in zip(spans.tolist(), penalties, strict=True):
+        tokens, counts = histories[:, start:end]
+        values = logits[row, tokens]
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        logits[row, tokens] = values - presence * (counts > 0) - frequency * counts
+
+
+@defined_by(_penalize_definition)
+def penalize(logits: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
+    """`spans[i]` is a row with its start and end in `histories`: distinct tokens, and how often each was generated.
+
+    `penalties[i]` has that row's repetition, presence and frequency penalties.
+    """
+    PENALIZE.launch((len(spans),), logits, logits.stride(0), spans, penalties, histories, histories.stride(0))

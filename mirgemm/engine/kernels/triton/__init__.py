@@ -1,0 +1,1 @@
+"""Triton sources. Only the compiler and the interpreter import these modules."""

@@ -1,0 +1,29 @@
+"""Kernels that change only the rows that they are told of."""
+
+import triton
+import triton.language as tl
+
+from .blocks import NEVER, wait
+
+
+@triton.jit
+def mask(logits, stride, vocab_size, rows, masks, mask_stride, BLOCK: tl.constexpr):
+    wait()
+    index, tokens = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(masks + index * mask_stride + tokens // 32, tokens < vocab_size, -1)
+    tl.store(logits + tl.load(rows + index) * stride + tokens, NEVER, (words >> tokens % 32) & 1 == 0)
+
+
+@triton.jit
+def penalize(logits, stride, spans, penalties, histories, history_stride, BLOCK: tl.constexpr):
+    wait()
+    span, penalty = spans + 3 * tl.program_id(0), penalties + 3 * tl.program_id(0)
+    row, end = logits + tl.load(span) * stride, tl.load(span + 2)
+    repetition, presence, frequency = tl.load(penalty), tl.load(penalty + 1), tl.load(penalty + 2)
+    for start in range(tl.load(span + 1), end, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        inside = places < end
+        tokens, counts = tl.load(histories + places, inside, 0), tl.load(histories + history_stride + places, inside, 0)
+        values = tl.load(row + tokens, inside, 0.0)
+        values = tl.where(values > 0, values / repetition, values * repetition)
+        tl.store(row + tokens, values - tl.where(counts > 0, presence, 0.0) - frequency * counts.to(tl.float32), inside)

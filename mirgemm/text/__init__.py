@@ -1,0 +1,1 @@
+"""Between text and tokens: tokenizers, chat templates, answers as they arrive, and grammars. No tensors."""
