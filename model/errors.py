@@ -1,5 +1,9 @@
-"""The error for everything that is wrong with a checkpoint."""
+"""The errors for everything that is wrong with a checkpoint."""
 
 
 class CheckpointError(Exception):
     """A checkpoint cannot be found, read or run correctly. The message names the file, tensor or key."""
+
+
+class ActivationsError(CheckpointError, ValueError):
+    """FP4 activations were asked of weights that cannot take them. Another argument mends it, or other files."""

@@ -68,7 +68,9 @@ def attend(q: Tensor, heads: Heads, context: Context, deterministic: bool = Fals
     split = context.is_decode and rows * description.kv_heads < _SPLIT_BELOW
     function, tile = _attend(description, arch_of(q), deterministic or split)
     out = torch.empty_like(q)
-    partials = q.new_empty(rows, description.heads, _LANES, description.head_dim + 4, dtype=torch.float32) if split else None
+    partials = (
+        q.new_empty(rows, description.heads, _LANES, description.head_dim + 4, dtype=torch.float32) if split else None
+    )
     blocks = rows * (description.heads // description.kv_heads) // tile.queries + sequences
     function.launch(
         (blocks * description.kv_heads, _LANES if split else 1, ceil_div(description.head_dim, tile.values)),

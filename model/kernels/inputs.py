@@ -5,16 +5,16 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from cutlass_plans.binaries.kernel import Kernel
 from cutlass_plans.binaries.triton_kernel import TritonFunction
-from cutlass_plans.encoding import ceil_div
-from cutlass_plans.weight import FP4_GROUP
+from cutlass_plans.encoding import ceil_div, round_up
+from cutlass_plans.quantization import encode_e2m1, round_to_e2m1
+from cutlass_plans.stock.scale_layout import swizzle, swizzled_bytes
+from cutlass_plans.weight import FP4_GROUP, join_nibbles
 from mirgemm.model.kernels.blocks import multiple, row_block, row_warps
 from mirgemm.model.kernels.dispatch import defined_by
 from mirgemm.model.kernels.rows import Norm, normalized
-
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class InputForm:
 
     order: Tensor | None = None  # int32 [K]: the weight's column k multiplies x[order[k]]
     fp4: str | None = None  # "nvfp4" or "mxfp4", to quantize the input
-    scale: Tensor | None = None  # float32 [1]: NVFP4's static input scale g
+    scale: Tensor | None = None  # float32 [1]: NVFP4's static input scale g, unused without `fp4`
 
     @property
     def is_plain(self) -> bool:
@@ -59,10 +59,9 @@ def prepare(
 
 def _quantize_definition(x: Tensor, norm: Norm | None, form: InputForm) -> tuple[Tensor, Tensor]:
     values, scales = _quantized(_arranged(x, norm, form, None), form, None)
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=x.device)
-    codes = (torch.bucketize(values.abs(), magnitudes) + 8 * values.signbit()).flatten(1).to(torch.uint8)
+    codes = encode_e2m1(values.abs(), values.signbit()).flatten(1)
     scale_type = torch.float8_e4m3fn if form.fp4 == "nvfp4" else torch.float8_e8m0fnu
-    return codes[:, 0::2] | codes[:, 1::2] << 4, swizzle(scales.to(scale_type).view(torch.uint8))
+    return join_nibbles(codes), swizzle(scales.to(scale_type).view(torch.uint8))
 
 
 @defined_by(_quantize_definition)
@@ -70,17 +69,10 @@ def quantize(x: Tensor, norm: Norm | None, form: InputForm) -> tuple[Tensor, Ten
     """norm(x) as a block-scaled product reads it: codes, uint8 [rows, K / 2], and the bytes of the swizzled scales."""
     assert form.fp4 is not None
     count, width = x.shape
-    padded = 128 * ceil_div(count, 128)
     codes = x.new_empty(count, width // 2, dtype=torch.uint8)
-    scales = codes.new_empty(padded * 4 * ceil_div(width // FP4_GROUP[form.fp4], 4))
-    _launch(codes, scales, padded, x, norm, form, None, None)
+    scales = codes.new_empty(swizzled_bytes(count, width // FP4_GROUP[form.fp4]))
+    _launch(codes, scales, round_up(count, 128), x, norm, form, None, None)
     return codes, scales
-
-
-def swizzle(scales: Tensor) -> Tensor:
-    """[rows, blocks] in the layout of Blackwell's block-scaled products: zero-padded tiles of 128 rows by 4 blocks."""
-    scales = pad(scales, (0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128))
-    return scales.view(scales.shape[0] // 128, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
 
 
 def input_kernel(
@@ -118,9 +110,7 @@ def _quantized(x: Tensor, form: InputForm, experts: Tensor | None) -> tuple[Tens
         g = form.scale if experts is None else form.scale[experts].view(-1, 1)
         scales = (largest / (6 * g)).clamp(max=448).to(torch.float8_e4m3fn).float()
         divisors = scales * g
-    ratios = torch.where(scales[..., None] > 0, groups.abs() / divisors[..., None], 0).clamp(max=6)
-    steps = torch.where(ratios < 2, 0.5, torch.where(ratios < 4, 1.0, 2.0))
-    magnitudes = (ratios / steps).round() * steps
+    magnitudes = round_to_e2m1(torch.where(scales[..., None] > 0, groups.abs() / divisors[..., None], 0))
     return torch.where(groups < 0, -magnitudes, magnitudes), scales
 
 

@@ -35,7 +35,9 @@ def _route_definition(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     weights = scores.gather(1, best).softmax(1) if routing.renormalize else scores.softmax(1).gather(1, best)
     experts, order = best.flatten().sort(stable=True)
     offsets = torch.searchsorted(experts, torch.arange(routing.experts + 1, device=x.device))
-    return Routes(x[order // routing.top_k], offsets.int(), experts.int(), order.argsort().view_as(best).int(), weights.float())
+    return Routes(
+        x[order // routing.top_k], offsets.int(), experts.int(), order.argsort().view_as(best).int(), weights.float()
+    )
 
 
 @defined_by(_route_definition)
@@ -64,7 +66,9 @@ def route(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     )
     if not tokens:
         routes.offsets.zero_()
-    _dispatch(routing, width, most).launch((tokens, ceil_div(width, row_block(width))), *routes, x, logits, choices, earlier)
+    _dispatch(routing, width, most).launch(
+        (tokens, ceil_div(width, row_block(width))), *routes, x, logits, choices, earlier
+    )
     return routes
 
 

@@ -7,7 +7,9 @@ from .rows import chain
 
 
 @triton.jit
-def choose(logits, first, tokens, TOKENS: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr):
+def choose(
+    logits, first, tokens, TOKENS: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr
+):
     """[token, expert]: 1 for a token's best expert, 2 for the next, 0 if not chosen. A tie goes to the lower index."""
     rows, experts = first + tl.arange(0, TOKENS)[:, None], tl.arange(0, BLOCK)[None, :]
     scores = tl.load(logits + rows * EXPERTS + experts, (rows < tokens) & (experts < EXPERTS), 0.0)
@@ -22,7 +24,14 @@ def choose(logits, first, tokens, TOKENS: tl.constexpr, EXPERTS: tl.constexpr, B
 
 @triton.jit
 def count(
-    choices, counts, logits, tokens, TOKENS: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr
+    choices,
+    counts,
+    logits,
+    tokens,
+    TOKENS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
 ):
     """For a chunk of tokens: each expert's count, and for each token (rank << 8 | those before it in the chunk)."""
     chain()

@@ -1,0 +1,174 @@
+"""compressed-tensors, as llmcompressor writes it: NVFP4, MXFP4, INT4 and FP8. Its tensor scales divide."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cutlass_plans.encoding import Encoding, ZeroPoints, ceil_div
+from cutlass_plans.weight import Weight, split_nibbles
+
+from ..architectures.parts import Matrix
+from ..settings import Settings
+from .reader import (
+    PLAIN,
+    Reader,
+    Storage,
+    check_groups,
+    fp8_storage,
+    fp8_weight,
+    group_index,
+    int4_encoding,
+    int4_group,
+    matches,
+    nvfp4_storage,
+    nvfp4_weight,
+)
+from .tensors import FLOATS, Module
+
+_NVFP4_NAMES = ("weight_packed", "weight_global_scale", "input_global_scale")
+_FORMAT_NAMES = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized", "int4": "pack-quantized"}
+_READABLE = (*_FORMAT_NAMES.values(), "float-quantized", "naive-quantized", "mixed-precision", "dense")
+
+
+class CompressedTensors(Reader):
+    producer = "compressed-tensors"
+    input_scale_name = "input_global_scale"
+
+    def __init__(self, scheme: Settings) -> None:
+        scheme.choice("format", _READABLE, "dense")
+        scheme.section("sparsity_config").choice("format", ["dense"], "dense")
+        transforms = scheme.section("transform_config").section("config_groups")
+        for name in transforms.values:
+            for use in transforms.section(name).items("apply", dict):
+                if not str(use.get("location")).startswith("weight_"):  # those are already in the weights
+                    transforms.refuse(name, "no transform of the activations: mirgemm does not apply them")
+        groups = scheme.section("config_groups")
+        self._groups = [group for group in map(groups.section, groups.values) if "weights" in group]
+        self._scheme, self.wants_fp8_cache = scheme, "kv_cache_scheme" in scheme
+        declared = [_declared(group, 128) for group in self._groups]
+        self._mxfp4_inputs = Storage(Encoding("mxfp4"), fp4_inputs=True) in declared
+        # A lost weight_zero_point or weight_g_idx would pass for a valid layer, but for the scheme.
+        int4 = [storage for storage in declared if storage.encoding.format == "int4"]
+        self._needs_zeros = bool(int4) and all(storage.encoding.zero_points != "none" for storage in int4)
+        self._needs_order = bool(int4) and all(storage.act_order for storage in int4)
+
+    def possible(self, matrix: Matrix) -> list[Storage]:
+        return [_declared(group, matrix.shape[1]) for group in self._groups]
+
+    def predicted(self, matrix: Matrix) -> Storage:
+        if matrix.role in ("projection", "head") and not matches(self._scheme.items("ignore", str), matrix.name):
+            for name in (matrix.name, "Linear"):  # a target by name goes before one by class
+                for group in self._groups:
+                    if matches(group.items("targets", str), name):
+                        return _declared(group, matrix.shape[1])
+        return PLAIN
+
+    def storage(self, module: Module) -> Storage:
+        n, k = module.shape
+        module.optional("weight_shape", [torch.int64, torch.int32], (2,))
+        module.known.add("input_zero_point")  # the activations stay BF16, or are symmetric
+        match _format(module):
+            case "fp8":
+                return fp8_storage(module)
+            case "nvfp4":
+                return nvfp4_storage(module, *_NVFP4_NAMES)
+            case "mxfp4":
+                module.expect("weight_packed", [torch.uint8], (n, k // 2))
+                blocks = check_groups(module, "weight_packed", 32)
+                module.expect("weight_scale", [torch.uint8, torch.float8_e8m0fnu], (n, blocks))
+                return Storage(Encoding("mxfp4"), fp4_inputs=self._mxfp4_inputs)
+        module.expect("weight_packed", [torch.int32], (n, check_groups(module, "weight_packed", 8)))
+        groups = module.expect("weight_scale", FLOATS, (n, None)).shape[1]
+        zero_points: ZeroPoints = "integer" if self._needs_zeros or "weight_zero_point" in module else "none"
+        if zero_points != "none":
+            packed = module.dtype("weight_zero_point") != torch.int8  # older versions did not pack them
+            module.expect("weight_zero_point", [torch.int32, torch.int8], (ceil_div(n, 8) if packed else n, groups))
+        if act_order := self._needs_order or "weight_g_idx" in module:
+            module.expect("weight_g_idx", [torch.int32, torch.int64], (k,))
+        return Storage(int4_encoding(module, "weight_scale", groups, zero_points), act_order)
+
+    def weight(self, module: Module, device: torch.device) -> Weight:
+        if "weight_shape" in module:
+            shape = module.read("weight_shape", torch.device("cpu")).tolist()
+            if shape != list(module.shape):
+                module.refuse("weight_shape", f"holds {shape}; config.json calls for {list(module.shape)}")
+        match _format(module):
+            case "fp8":
+                return fp8_weight(module, device)
+            case "nvfp4":
+                return nvfp4_weight(module, *_NVFP4_NAMES, device, divisors=True)
+            case "mxfp4":
+                exponents = module.tensors.read_e8m0(module.path("weight_scale"), device)
+                return Weight("mxfp4", module.read("weight_packed", device), exponents)
+        codes, scales = module.read("weight_packed", device).view(torch.uint8), module.read("weight_scale", device)
+        index = group_index(module, "weight_g_idx", scales.shape[1], device)
+        return Weight("int4", codes, scales, _zeros(module, device), group_index=index)
+
+
+def _format(module: Module) -> str:
+    if "weight_packed" not in module and "weight" in module:
+        return "fp8"
+    if module.dtype("weight_packed") != torch.uint8:
+        return "int4"
+    return "mxfp4" if module.dtype("weight_scale") in (torch.uint8, torch.float8_e8m0fnu) else "nvfp4"
+
+
+def _zeros(module: Module, device: torch.device) -> Tensor | None:
+    if "weight_zero_point" not in module:
+        return None
+    zeros = module.read("weight_zero_point", device)
+    if zeros.dtype == torch.int8:
+        return (zeros + 8).to(torch.uint8)
+    by_group = zeros.T.flatten().view(torch.uint8).view(zeros.shape[1], -1)
+    return split_nibbles(by_group)[:, : module.shape[0]].T.contiguous()
+
+
+def _declared(group: Settings, k: int) -> Storage:
+    weights, inputs = group.section("weights"), group.section("input_activations")
+    kind, bits = weights.choice("type", ["int", "float"], "int"), weights.integer("num_bits", 8)
+    if (kind, bits) == ("float", 8):
+        weights.choice("strategy", ["tensor", "channel"], "tensor")
+        return Storage(Encoding("fp8"))
+    if bits != 4:
+        weights.refuse("num_bits", "4, or 8 for floats")
+    if kind == "float":
+        if weights.integer("group_size") not in (16, 32):
+            weights.refuse("group_size", "16 for NVFP4 or 32 for MXFP4")
+        fp4_inputs = (inputs.get("type"), inputs.get("num_bits")) == ("float", 4)
+        return Storage(Encoding("nvfp4" if weights.integer("group_size") == 16 else "mxfp4"), fp4_inputs=fp4_inputs)
+    by_group = weights.choice("strategy", ["group", "channel"], "group") == "group"
+    size = (int4_group(weights) if by_group else None) or k
+    zero_points: ZeroPoints = "none" if weights.flag("symmetric", True) else "integer"
+    return Storage(
+        Encoding.int4(size, k, zero_points), str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
+    )
+
+
+def quantization_config(format: str, group: int, plain: Sequence[str]) -> dict[str, Any]:
+    """The scheme of a checkpoint whose linear layers, but for `plain`, are as `quantize` makes them."""
+    weights = {"num_bits": 4, "group_size": group, "symmetric": True, "dynamic": False} | {
+        "nvfp4": {"type": "float", "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
+        "mxfp4": {"type": "float", "strategy": "group", "scale_dtype": "torch.uint8"},
+        "int4": {"type": "int", "strategy": "group"},
+    }[format]
+    name = _FORMAT_NAMES[format]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": name,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"format": name, "targets": ["Linear"], "weights": weights}},
+        "ignore": list(plain),
+    }
+
+
+def spelled(weight: Weight) -> dict[str, Tensor]:
+    """The tensors of a weight that `quantize` made, by their last names."""
+    assert weight.scales is not None
+    tensors = {"weight_packed": weight.codes, "weight_scale": weight.scales}
+    if weight.format == "int4":
+        tensors |= {"weight_packed": weight.codes.view(torch.int32), "weight_shape": torch.tensor(weight.shape)}
+    if weight.row_scale is not None:
+        tensors["weight_global_scale"] = 1 / weight.row_scale
+    return tensors

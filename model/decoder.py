@@ -1,0 +1,68 @@
+"""The one decoder that runs every architecture, in every format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cutlass_plans.tracing import span
+
+from .architectures import Description
+from .batch import Batch, KVCache, PageGroup
+from .kernels.heads import Context
+from .kernels.rows import Norm, embed, soft_cap
+from .layers.attention import Attention
+from .layers.feed_forward import Experts, FeedForward
+from .layers.projection import Projection
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention
+    feed_forward: FeedForward | Experts
+    page_group: int
+    place: int  # among the layers of that group
+
+
+@dataclass(frozen=True, repr=False)
+class Decoder:
+    """On a GPU neither method waits for it or launches a kernel of torch's, so a step can be one CUDA graph."""
+
+    description: Description
+    embedding: Tensor
+    layers: Sequence[Layer]
+    norm: Norm
+    head: Projection
+    page_groups: tuple[PageGroup, ...]
+    weight_bytes: int
+    formats: str  # such as "nvfp4"
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    def forward(self, batch: Batch, cache: KVCache) -> Tensor:
+        """Stores the batch's keys and values, and returns its hidden states [rows, hidden size]."""
+        hidden = embed(self.embedding, batch.tokens, self.description.embedding_scale)
+        for index, layer in enumerate(self.layers):
+            context = Context.of(batch, layer.page_group, cache.pages[layer.page_group][layer.place])
+            with span("layer", index, "attention"):
+                hidden = layer.attention(hidden, context)
+            with span("layer", index, "feed-forward"):
+                hidden = layer.feed_forward(hidden)
+        return hidden
+
+    def logits(self, hidden: Tensor, rows: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """Float32 [rows, vocabulary], for the int32 `rows` of `hidden` or for all."""
+        with span("logits"):
+            logits = self.head(hidden, self.norm, rows=rows, dtype=torch.float32, out=out)
+            return soft_cap(logits, cap) if (cap := self.description.logit_cap) else logits
+
+
+def page_groups(description: Description) -> tuple[tuple[PageGroup, ...], list[tuple[int, int]]]:
+    """The groups, and for each layer its group and its place in it."""
+    shapes = [(a.kv_heads, a.head_dim, a.window) for a in (layer.attention for layer in description.layers)]
+    distinct = list(dict.fromkeys(shapes))
+    places = [(distinct.index(shape), shapes[:index].count(shape)) for index, shape in enumerate(shapes)]
+    return tuple(PageGroup(shapes.count(shape), *shape) for shape in distinct), places
