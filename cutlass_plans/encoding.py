@@ -4,7 +4,7 @@ Both are tuples, not dataclasses: every call hashes them to find its plan.
 """
 
 import math
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, get_args
 
 Format = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4"]
 ZeroPoints = Literal["none", "integer", "float"]
@@ -54,6 +54,12 @@ class Encoding(NamedTuple):
     @property
     def bytes_per_weight(self) -> float:
         return self.code_bits / 8 + self.scale_bytes / self.scale_span
+
+
+ENCODINGS = (
+    *(Encoding(format) for format in get_args(Format) if format != "int4"),
+    *(Encoding("int4", group, zero_points) for group in INT4_GROUPS for zero_points in get_args(ZeroPoints)),
+)
 
 
 class _GateConstants(NamedTuple):

@@ -13,9 +13,8 @@ from cuda.bindings import driver
 
 from .binaries.kernel import Binary, Kernel
 from .binaries.store import fetch, fetch_all
+from .binaries.targets import ARCHS, warn_if_never_run
 from .errors import PlanError
-
-ARCHS = {(9, 0): "sm_90a", (10, 0): "sm_100a", (12, 0): "sm_120a"}
 
 Grid = tuple[int, int, int]
 
@@ -27,6 +26,7 @@ def device_arch(device: torch.device | str | int) -> str:
             f"{properties.name} is sm_{properties.major}{properties.minor}; the supported GPUs are "
             "Hopper (sm_90a: H100, H200) and Blackwell (sm_100a, sm_120a)"
         )
+    warn_if_never_run(ARCHS[properties.major, properties.minor])
     return ARCHS[properties.major, properties.minor]
 
 

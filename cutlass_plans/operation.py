@@ -38,7 +38,9 @@ class WideningGemmOperation(GemmOperation):  # type: ignore[misc]
         super().__init__(
             cutlass.GemmKind.Universal,
             capability,
-            cutlass.TileDescription(block, kernel.stages, warps, instruction, capability, capability, [tile.pair, 1, 1]),
+            cutlass.TileDescription(
+                block, kernel.stages, warps, instruction, capability, capability, [tile.pair, 1, 1]
+            ),
             cutlass.TensorDescription(DataType[_ELEMENTS[kernel.encoding.format]], LayoutType.RowMajor),
             cutlass.TensorDescription(DataType.bf16, LayoutType.ColumnMajor),
             cutlass.TensorDescription(DataType.bf16, LayoutType.ColumnMajor),

@@ -9,7 +9,7 @@ from .encoding import Encoding, round_up
 from .kernel import GemmKernel
 from .packing import Form, PackedWeight
 from .plan import plan_on
-from .spec import Spec
+from .spec import Spec, check_operands
 from .tiles import tiles
 
 
@@ -39,6 +39,7 @@ def matmul(
     if out is None:
         out = x.new_empty((tokens, form.out_features), dtype=out_dtype)
     if not x.is_cuda:
+        check_operands(Spec(tokens, form, out.dtype), x, out, offsets, x.device)
         return out.copy_(define_matmul(x, weight, out.dtype, residual, offsets, deterministic))
     if not tokens:
         return out

@@ -10,10 +10,13 @@ from .encoding import STEP, ceil_div, round_up
 from .launch import device_arch
 from .packing import Form
 from .spec import Spec
+from .stock import bf16
+from .stock.kernel import StockKernel
 from .tiles import HOPPER, Tile, tiles
 
 MAX_SPLIT = 8  # the largest cluster that every card has
 SEGMENT_UNIT = 4  # steps. Every stage of a deterministic tile divides it.
+_LIKE_STOCK = Tile(256, 128, 1, 2, wgmma=True, blocks=1, buffers=2, pair=2)
 
 
 class Card(NamedTuple):
@@ -30,7 +33,7 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
-    tile: Tile
+    tile: Tile | StockKernel
     segment_steps: int  # K is summed in segments of this many steps
     split: int  # blocks that take a segment each
     microseconds: float = field(default=0.0, compare=False)  # predicted
@@ -40,13 +43,17 @@ class Choice:
 
 
 def candidates(spec: Spec, card: Card) -> list[Choice]:
-    """Every way to run `spec`, the fastest first."""
+    """Every way to run `spec`, ours from the fastest on. CUTLASS's own is last: it takes a minute to compile."""
     found = [
         Choice(tile, segment, split, predict(spec, card, tile, segment, split))
         for tile in tiles(spec.form.encoding, card.arch, spec.deterministic)
         for segment, split in divisions(spec, tile)
     ]
-    return sorted(found, key=lambda choice: choice.microseconds)
+    found.sort(key=lambda choice: choice.microseconds)
+    if card.arch == bf16.KERNEL.arch and bf16.fits(spec.form, spec.out_dtype) and not spec.deterministic:
+        steps = spec.form.steps
+        found.append(Choice(bf16.KERNEL, steps, 1, predict(spec, card, _LIKE_STOCK, steps, 1)))
+    return found
 
 
 def divisions(spec: Spec, tile: Tile) -> list[tuple[int, int]]:
@@ -73,7 +80,9 @@ def _fixed_segment(form: Form) -> int:
 def predict(spec: Spec, card: Card, tile: Tile, segment: int, split: int) -> float:
     form = spec.form
     weights = form.experts * (1 - (1 - 1 / form.experts) ** spec.tokens) if form.experts else 1
-    token_tiles = max(weights, spec.tokens / tile.tokens + weights / 2) if form.experts else ceil_div(spec.tokens, tile.tokens)
+    token_tiles = (
+        max(weights, spec.tokens / tile.tokens + weights / 2) if form.experts else ceil_div(spec.tokens, tile.tokens)
+    )
     blocks = token_tiles * round_up(ceil_div(form.rows, tile.rows), tile.pair) * split
     steps = round_up(form.steps, tile.steps) if tile.buffers else segment
     step_bytes = STEP * (tile.rows * form.encoding.bytes_per_weight + 2 * tile.tokens / tile.pair)

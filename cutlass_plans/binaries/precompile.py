@@ -3,18 +3,15 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import get_args
-
-from cutlass_plans.product import gemm_kernels
 
 from cutlass_plans.binaries.kernel import Kernel
 from cutlass_plans.binaries.store import write_bundle
 from cutlass_plans.binaries.targets import parse_arch
-from cutlass_plans.encoding import INT4_GROUPS, Encoding, Gate, ZeroPoints
+from cutlass_plans.encoding import ENCODINGS, Gate
 from cutlass_plans.packing import Form
+from cutlass_plans.product import gemm_kernels
 
-_INT4 = [Encoding("int4", group, zero_points) for group in INT4_GROUPS for zero_points in get_args(ZeroPoints)]
-ENCODINGS = {each.name: each for each in [*map(Encoding, ("bf16", "fp8", "nvfp4", "mxfp4")), *_INT4]}  # type: ignore[arg-type]
+_BY_NAME = {encoding.name: encoding for encoding in ENCODINGS}
 
 
 @dataclass(frozen=True)
@@ -32,14 +29,14 @@ class Shape:
     experts: int = 0
 
     def __post_init__(self) -> None:
-        if self.format != "int4" and self.format not in ENCODINGS:
-            raise ValueError(f"format is {self.format!r}; expected one of int4, {', '.join(ENCODINGS)}")
+        if self.format != "int4" and self.format not in _BY_NAME:
+            raise ValueError(f"format is {self.format!r}; expected one of int4, {', '.join(_BY_NAME)}")
         if min(self.out_features, self.in_features) < 1 or self.experts < 0:
             raise ValueError(f"the shape is {self}; expected positive sizes")
 
     @property
     def form(self) -> Form:
-        encoding = ENCODINGS["int4g128" if self.format == "int4" else self.format]
+        encoding = _BY_NAME["int4g128" if self.format == "int4" else self.format]
         return Form(encoding, self.in_features, self.out_features, Gate.SILU if self.gated else None, self.experts)
 
 

@@ -42,9 +42,7 @@ class TritonFunction:
     _loaded: dict[int, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
-    def of(
-        cls, path: str, signature: str, *, warps: int = 4, stages: int = 1, **constants: Any
-    ) -> "TritonFunction":
+    def of(cls, path: str, signature: str, *, warps: int = 4, stages: int = 1, **constants: Any) -> "TritonFunction":
         return cls(path, " ".join(signature.split()), tuple(constants.items()), warps, stages)
 
     def kernel(self, arch: str) -> "TritonKernel":

@@ -8,21 +8,21 @@
 
 namespace mirgemm {
 
-template <class T> struct ReduceEpilogue {
+template <class T>
+struct ReduceEpilogue {
   // The partial sums, [k group][token][row], take the ring's place. The padding spreads the tokens over the banks.
   static constexpr int PITCH = T::ROWS + 4;
   static_assert(T::K_GROUPS * T::TOKENS * PITCH * sizeof(float) <= T::RING_BYTES);
 
-  const Params &p;
-  const Work &work;
+  const Params& p;
+  const Work& work;
 
   // Made before the mainloop, which hides these loads.
-  __device__ ReduceEpilogue(const Params &p, const Work &work, const Role<T> &) : p(p), work(work) {
-    for (int row = threadIdx.x; row < T::ROWS; row += T::CONSUMERS)
-      affines()[row] = Affine::of(p, work, row);
+  __device__ ReduceEpilogue(const Params& p, const Work& work, const Role<T>&) : p(p), work(work) {
+    for (int row = threadIdx.x; row < T::ROWS; row += T::CONSUMERS) affines()[row] = Affine::of(p, work, row);
   }
 
-  __device__ void store(const Role<T> &role, const typename T::Accumulators &sums) const {
+  __device__ void store(const Role<T>& role, const typename T::Accumulators& sums) const {
     synchronize<T::CONSUMERS>(1);
     share(role, sums);
     if (p.split > 1)
@@ -40,27 +40,26 @@ template <class T> struct ReduceEpilogue {
       gather(token, row, apart, y);
       if (p.gated) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          y[0][i] = apply_gate(p.gate, y[0][i], y[1][i]);
+        for (int i = 0; i < 4; ++i) y[0][i] = apply_gate(p.gate, y[0][i], y[1][i]);
         write(token, work.first_row / 2 + 4 * run, y[0]);
       } else {
         write(token, work.first_row + row, y[0]);
         write(token, work.first_row + row + apart, y[1]);
       }
     }
-    if (p.split > 1) { // a block's shared memory must outlive its readers
+    if (p.split > 1) {  // a block's shared memory must outlive its readers
       __syncwarp();
       cute::cluster_arrive_relaxed();
       cute::cluster_wait();
     }
   }
 
-private:
-  __device__ static float *partials() { return reinterpret_cast<float *>(shared_memory()); }
-  __device__ static Affine *affines() { return reinterpret_cast<Affine *>(shared_memory() + T::RING_BYTES); }
+ private:
+  __device__ static float* partials() { return reinterpret_cast<float*>(shared_memory()); }
+  __device__ static Affine* affines() { return reinterpret_cast<Affine*>(shared_memory() + T::RING_BYTES); }
 
-  __device__ void share(const Role<T> &role, const typename T::Accumulators &sums) const {
-    float *mine = partials() + (role.k_group * T::TOKENS + T::lane() % 4 * 2) * PITCH + T::lane() / 4;
+  __device__ void share(const Role<T>& role, const typename T::Accumulators& sums) const {
+    float* mine = partials() + (role.k_group * T::TOKENS + T::lane() % 4 * 2) * PITCH + T::lane() / 4;
 #pragma unroll
     for (int m = 0; m < T::WARP_TILES; ++m)
 #pragma unroll
@@ -69,7 +68,7 @@ private:
   }
 
   __device__ void gather(int token, int row, int apart, float (&y)[2][4]) const {
-    constexpr int BATCH = 4; // parts in flight together
+    constexpr int BATCH = 4;  // parts in flight together
     const int parts = p.split * T::K_GROUPS;
     float4 totals[2] = {};
     for (int first = 0; first < parts; first += BATCH) {
@@ -77,42 +76,38 @@ private:
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         if (const int part = first + i; part < parts) {
-          const float *from = partials() + (part % T::K_GROUPS * T::TOKENS + token) * PITCH + row;
-          if (p.split > 1)
-            from = static_cast<const float *>(__cluster_map_shared_rank(from, part / T::K_GROUPS));
-          loaded[i][0] = *reinterpret_cast<const float4 *>(from);
-          loaded[i][1] = *reinterpret_cast<const float4 *>(from + apart);
+          const float* from = partials() + (part % T::K_GROUPS * T::TOKENS + token) * PITCH + row;
+          if (p.split > 1) from = static_cast<const float*>(__cluster_map_shared_rank(from, part / T::K_GROUPS));
+          loaded[i][0] = *reinterpret_cast<const float4*>(from);
+          loaded[i][1] = *reinterpret_cast<const float4*>(from + apart);
         }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
 #pragma unroll
-        for (int j = 0; j < 8; ++j)
-          (&totals[j / 4].x)[j % 4] += (&loaded[i][j / 4].x)[j % 4];
+        for (int j = 0; j < 8; ++j) (&totals[j / 4].x)[j % 4] += (&loaded[i][j / 4].x)[j % 4];
     }
 #pragma unroll
-    for (int j = 0; j < 8; ++j)
-      y[j / 4][j % 4] = affines()[row + j / 4 * apart + j % 4]((&totals[j / 4].x)[j % 4]);
+    for (int j = 0; j < 8; ++j) y[j / 4][j % 4] = affines()[row + j / 4 * apart + j % 4]((&totals[j / 4].x)[j % 4]);
   }
 
   // Each output has one writer, so adding in memory is as repeatable as a load and a store, and waits for nothing.
   __device__ void write(int token, int column, const float (&y)[4]) const {
     const int64_t at = (work.first_token + token) * p.out_stride + column;
-    float *wide = static_cast<float *>(p.out) + at;
-    __nv_bfloat16 *narrow = static_cast<__nv_bfloat16 *>(p.out) + at;
+    float* wide = static_cast<float*>(p.out) + at;
+    __nv_bfloat16* narrow = static_cast<__nv_bfloat16*>(p.out) + at;
     const bool whole = column + 4 <= p.out_features;
     if (whole && p.fp32 && !p.accumulate && uintptr_t(wide) % 16 == 0) {
-      *reinterpret_cast<float4 *>(wide) = {y[0], y[1], y[2], y[3]};
+      *reinterpret_cast<float4*>(wide) = {y[0], y[1], y[2], y[3]};
     } else if (whole && !p.fp32 && uintptr_t(narrow) % 8 == 0) {
       const uint2 pairs{round_pair(y[0], y[1]), round_pair(y[2], y[3])};
       if (p.accumulate)
         asm volatile("red.global.add.noftz.v2.bf16x2 [%0], {%1, %2};" ::"l"(narrow), "r"(pairs.x), "r"(pairs.y));
       else
-        *reinterpret_cast<uint2 *>(narrow) = pairs;
+        *reinterpret_cast<uint2*>(narrow) = pairs;
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (column + i >= p.out_features)
-          break;
+        if (column + i >= p.out_features) break;
         if (p.fp32)
           wide[i] = p.accumulate ? __fadd_rn(wide[i], y[i]) : y[i];
         else
@@ -122,4 +117,4 @@ private:
   }
 };
 
-} // namespace mirgemm
+}  // namespace mirgemm

@@ -9,16 +9,17 @@
 
 namespace mirgemm {
 
-template <class T> struct StreamEpilogue {
+template <class T>
+struct StreamEpilogue {
   static constexpr int CHUNKS = T::TOKENS / STAGED_TOKENS;
   static_assert(T::K_GROUPS == 1 && T::TOKENS % STAGED_TOKENS == 0);
 
-  const Params &p;
-  const Work &work;
+  const Params& p;
+  const Work& work;
   Affine affines[T::WARP_TILES][2];
 
   // Made before the mainloop, which hides these loads.
-  __device__ StreamEpilogue(const Params &p, const Work &work, const Role<T> &role) : p(p), work(work) {
+  __device__ StreamEpilogue(const Params& p, const Work& work, const Role<T>& role) : p(p), work(work) {
 #pragma unroll
     for (int m = 0; m < T::WARP_TILES; ++m)
 #pragma unroll
@@ -26,72 +27,68 @@ template <class T> struct StreamEpilogue {
         affines[m][half] = Affine::of(p, work, 16 * role.row_tile(m) + 8 * half + T::lane() / 4);
   }
 
-  __device__ void store(const Role<T> &role, const typename T::Accumulators &sums) const {
+  __device__ void store(const Role<T>& role, const typename T::Accumulators& sums) const {
     const int group = role.row_warp / 4;
 #pragma unroll
     for (int piece = 0; piece < T::WARP_TILES * CHUNKS; ++piece) {
       const int m = piece / CHUNKS, chunk = piece % CHUNKS;
-      char *buffer = shared_memory() + T::RING_BYTES + (group * T::BUFFERS + piece % T::BUFFERS) * STAGED_TOKENS * 128;
+      char* buffer = shared_memory() + T::RING_BYTES + (group * T::BUFFERS + piece % T::BUFFERS) * STAGED_TOKENS * 128;
       if (piece == 0 || piece >= T::BUFFERS) {
-        if (is_leader())
-          piece == 0 ? cute::tma_store_wait<0>() : cute::tma_store_wait<T::BUFFERS - 1>();
+        if (is_leader()) piece == 0 ? cute::tma_store_wait<0>() : cute::tma_store_wait<T::BUFFERS - 1>();
         synchronize<128>(1 + group);
       }
-      const float *part = sums[m] + chunk * STAGED_TOKENS / 2;
+      const float* part = sums[m] + chunk * STAGED_TOKENS / 2;
       if (p.gated)
         stage_gated(buffer, role.row_warp % 4, part, affines[m]);
       else
         stage_plain(buffer, role.row_warp % 4, part, affines[m]);
       cute::tma_store_fence();
       synchronize<128>(1 + group);
-      if (is_leader())
-        send(buffer, work.first_row + role.row_tile(m) / 4 * 64, chunk * STAGED_TOKENS);
+      if (is_leader()) send(buffer, work.first_row + role.row_tile(m) / 4 * 64, chunk * STAGED_TOKENS);
     }
   }
 
   // The buffers must outlive the copies.
   __device__ static void drain() {
-    if (is_leader())
-      cute::tma_store_wait<0>();
+    if (is_leader()) cute::tma_store_wait<0>();
   }
 
-private:
+ private:
   __device__ static bool is_leader() { return threadIdx.x % 128 == 0; }
 
-  __device__ static void store_transposed(char *row, const uint32_t (&r)[4]) {
-    cute::SM90_U16x8_STSM_T::copy(r[0], r[1], r[2], r[3], *reinterpret_cast<cute::uint128_t *>(row));
+  __device__ static void store_transposed(char* row, const uint32_t (&r)[4]) {
+    cute::SM90_U16x8_STSM_T::copy(r[0], r[1], r[2], r[3], *reinterpret_cast<cute::uint128_t*>(row));
   }
 
   // A token's row is 128 bytes, and its 16-byte chunk c lies at c ^ (token % 8).
-  __device__ static void stage_plain(char *buffer, int warp, const float *sums, const Affine (&affine)[2]) {
+  __device__ static void stage_plain(char* buffer, int warp, const float* sums, const Affine (&affine)[2]) {
     const int lane = T::lane(), token = lane / 16 * 8 + lane % 8, chunk = 2 * warp + lane / 8 % 2;
 #pragma unroll
     for (int first = 0; first < STAGED_TOKENS; first += 16, sums += 8) {
       uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        pairs[i] = round_pair(affine[i % 2](sums[2 * i]), affine[i % 2](sums[2 * i + 1]));
+      for (int i = 0; i < 4; ++i) pairs[i] = round_pair(affine[i % 2](sums[2 * i]), affine[i % 2](sums[2 * i + 1]));
       store_transposed(buffer + (first + token) * 128 + (chunk ^ lane % 8) * 16, pairs);
     }
   }
 
   // A token's row is 64 bytes, and its chunk c lies at c ^ (token / 2 % 4).
-  __device__ void stage_gated(char *buffer, int warp, const float *sums, const Affine (&affine)[2]) const {
+  __device__ void stage_gated(char* buffer, int warp, const float* sums, const Affine (&affine)[2]) const {
     const int token = T::lane();
-    const auto gated = [&](const float *sum) { return apply_gate(p.gate, affine[0](sum[0]), affine[1](sum[2])); };
+    const auto gated = [&](const float* sum) { return apply_gate(p.gate, affine[0](sum[0]), affine[1](sum[2])); };
 #pragma unroll
     for (int first = 0; first < STAGED_TOKENS; first += 32, sums += 16) {
       uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        pairs[i] = round_pair(gated(sums + 4 * i), gated(sums + 4 * i + 1));
+      for (int i = 0; i < 4; ++i) pairs[i] = round_pair(gated(sums + 4 * i), gated(sums + 4 * i + 1));
       store_transposed(buffer + (first + token) * 64 + (warp ^ token / 2 % 4) * 16, pairs);
     }
   }
 
   // TMA clips a box only at the tensor's edge, but an expert's tokens end anywhere. So the map has two axes of tokens,
-  // which add up: one as long as the box, entered so late that only `count` tokens fit, and one that says where they end.
-  __device__ void send(const char *buffer, int row, int token) const {
+  // which add up: one as long as the box, entered so late that only `count` tokens fit, and one that says where they
+  // end.
+  __device__ void send(const char* buffer, int row, int token) const {
     if (const int count = min(work.tokens - token, STAGED_TOKENS); count > 0 && row < p.rows) {
       const int column = p.gated ? row / 2 : row, late = STAGED_TOKENS - count, end = work.first_token + token + count;
       if (p.accumulate)
@@ -103,4 +100,4 @@ private:
   }
 };
 
-} // namespace mirgemm
+}  // namespace mirgemm

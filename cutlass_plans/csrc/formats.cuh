@@ -10,8 +10,8 @@ namespace mirgemm {
 // Registers 0 and 2 are of row g, 1 and 3 of row g + 8.
 using Fragment = uint32_t[4];
 
-__device__ inline __nv_bfloat162 as_pair(uint32_t bits) { return reinterpret_cast<__nv_bfloat162 &>(bits); }
-__device__ inline uint32_t as_bits(__nv_bfloat162 pair) { return reinterpret_cast<uint32_t &>(pair); }
+__device__ inline __nv_bfloat162 as_pair(uint32_t bits) { return reinterpret_cast<__nv_bfloat162&>(bits); }
+__device__ inline uint32_t as_bits(__nv_bfloat162 pair) { return reinterpret_cast<uint32_t&>(pair); }
 
 // A word of scales has row g low and row g + 8 high. The choice of half is free: it is a modifier of the operand.
 __device__ inline __nv_bfloat162 of_register(uint32_t rows, int reg) {
@@ -32,7 +32,7 @@ __device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t o
 //
 // Rotating by 0, 3 or 6 brings a, b or c into place; B and C come from the other half. The bits of d move by three
 // different distances, which one multiplication does without a carry.
-__device__ inline void widen_e2m1(uint32_t word, uint32_t scales, Fragment &a) {
+__device__ inline void widen_e2m1(uint32_t word, uint32_t scales, Fragment& a) {
   const uint32_t placed[4] = {word, __funnelshift_r(word, word, 3), __funnelshift_r(word, word, 6),
                               (word & 0x001B001B) * (1 << 2 | 1 << 7 | 1 << 12)};
 #pragma unroll
@@ -49,12 +49,12 @@ struct Fp8 {
   static constexpr int CODE_WORDS = 8, SCALE_WORDS = 0, RECORD_STEPS = 1;
 
   // seeeemmm -> s0000eee emmm0000, which is the value times 2^-120.
-  __device__ static void widen(const uint32_t *codes, const uint32_t *, int slice, Fragment &a) {
+  __device__ static void widen(const uint32_t* codes, const uint32_t*, int slice, Fragment& a) {
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
       const uint32_t high_bytes = codes[2 * slice + reg / 2] << (reg % 2 ? 0 : 8);
       const uint32_t small = (high_bytes & 0x80008000) | (high_bytes >> 4 & 0x07F007F0);
-      a[reg] = as_bits(__hmul2_rn(as_pair(small), as_pair(0x7B807B80))); // 2^120
+      a[reg] = as_bits(__hmul2_rn(as_pair(small), as_pair(0x7B807B80)));  // 2^120
     }
   }
 };
@@ -63,7 +63,7 @@ struct Nvfp4 {
   static constexpr int CODE_WORDS = 4, SCALE_WORDS = 2, RECORD_STEPS = 1;
 
   // A scale eeeeemmm -> 0111eeee emmm0000.
-  __device__ static void widen(const uint32_t *codes, const uint32_t *scales, int slice, Fragment &a) {
+  __device__ static void widen(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
     const uint32_t word = scales[slice / 2];
     widen_e2m1(codes[slice], mask_and_set(slice % 2 ? word >> 4 : word << 4, 0x0FF00FF0, 0x70007000), a);
   }
@@ -73,29 +73,30 @@ struct Mxfp4 {
   static constexpr int CODE_WORDS = 4, SCALE_WORDS = 1, RECORD_STEPS = 1;
 
   // A scale eeeeeeee -> 0eeeeeee e0000000.
-  __device__ static void widen(const uint32_t *codes, const uint32_t *scales, int slice, Fragment &a) {
+  __device__ static void widen(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
     widen_e2m1(codes[slice], (slice / 2 ? scales[0] >> 1 : scales[0] << 7) & 0x7F807F80, a);
   }
 };
 
 enum class ZeroPoints { None, Integer, Float };
 
-template <int GROUP, ZeroPoints ZEROS> struct Int4 {
+template <int GROUP, ZeroPoints ZEROS>
+struct Int4 {
   static constexpr int FIELDS = ZEROS == ZeroPoints::None ? 1 : 2;
   static constexpr int CODE_WORDS = 4, SCALE_WORDS = (GROUP < 64 ? 64 / GROUP : 1) * FIELDS;
   static constexpr int RECORD_STEPS = GROUP > 64 ? GROUP / 64 : 1;
 
   // qqqq -> 01000011 0000qqqq, which is 128 + q.
-  __device__ static void widen(const uint32_t *codes, const uint32_t *scales, int slice, Fragment &a) {
-    const uint32_t *fields = scales + 16 * slice / GROUP * FIELDS;
+  __device__ static void widen(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
+    const uint32_t* fields = scales + 16 * slice / GROUP * FIELDS;
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
       const auto raised = as_pair(mask_and_set(codes[slice] >> 4 * reg, 0x000F000F, 0x43004300));
       const auto scale = of_register(fields[0], reg), second = of_register(fields[FIELDS - 1], reg);
-      const auto centred = __hsub2_rn(raised, ZEROS == ZeroPoints::Integer ? second : as_pair(0x43084308)); // 136
+      const auto centred = __hsub2_rn(raised, ZEROS == ZeroPoints::Integer ? second : as_pair(0x43084308));  // 136
       a[reg] = as_bits(ZEROS == ZeroPoints::Float ? __hfma2(centred, scale, second) : __hmul2_rn(centred, scale));
     }
   }
 };
 
-} // namespace mirgemm
+}  // namespace mirgemm

@@ -11,39 +11,38 @@
 namespace mirgemm {
 
 // A persistent block takes every n-th tile. Any other has one.
-template <class T, class Body> __device__ void for_each_tile(const Params &p, Body body) {
+template <class T, class Body>
+__device__ void for_each_tile(const Params& p, Body body) {
   const uint32_t first = __clusterIdx().x;
 #pragma unroll 1
   for (uint32_t index = first;; index += __clusterGridDimInClusters().x) {
     const Work work = locate<T>(p, index);
-    if (work.tokens <= 0)
-      return;
+    if (work.tokens <= 0) return;
     body(work, index == first);
-    if constexpr (!T::BUFFERS)
-      return;
+    if constexpr (!T::BUFFERS) return;
   }
 }
 
-template <class T> __device__ void produce(const Params &p) {
+template <class T>
+__device__ void produce(const Params& p) {
   Producer<T> producer{p};
-  for_each_tile<T>(p, [&](const Work &work, bool first) {
-    if (T::lane() == 0)
-      producer.load(work, first);
+  for_each_tile<T>(p, [&](const Work& work, bool first) {
+    if (T::lane() == 0) producer.load(work, first);
     __syncwarp();
   });
 }
 
-template <class T> __device__ void consume(const Params &p) {
+template <class T>
+__device__ void consume(const Params& p) {
   using Epilogue = std::conditional_t<T::BUFFERS != 0, StreamEpilogue<T>, ReduceEpilogue<T>>;
   const Role<T> role;
   Ring<T> ring;
   const auto stages = [](int steps) { return (steps + T::STEPS - 1) / T::STEPS; };
-  for_each_tile<T>(p, [&](const Work &work, bool first) {
+  for_each_tile<T>(p, [&](const Work& work, bool first) {
     const Epilogue epilogue(p, work, role);
-    if (first)
-      wait_for_previous_kernel();
+    if (first) wait_for_previous_kernel();
     typename T::Accumulators sums = {};
-    if constexpr (T::FOLDS) { // as a cluster would: each segment from zero, and the segments from left to right
+    if constexpr (T::FOLDS) {  // as a cluster would: each segment from zero, and the segments from left to right
       for (int step = 0; step < p.steps; step += p.segment_steps) {
         typename T::Accumulators segment = {};
         multiply(ring, role, stages(min(p.segment_steps, p.steps - step)), segment);
@@ -56,37 +55,34 @@ template <class T> __device__ void consume(const Params &p) {
     }
     epilogue.store(role, sums);
   });
-  if constexpr (T::BUFFERS)
-    Epilogue::drain();
-  if constexpr (T::PAIR > 1) { // the other block may still release this one's stages
+  if constexpr (T::BUFFERS) Epilogue::drain();
+  if constexpr (T::PAIR > 1) {  // the other block may still release this one's stages
     __syncwarp();
     cute::cluster_sync();
   }
 }
 
-template <class T> __device__ void gemm(const Params &p) {
+template <class T>
+__device__ void gemm(const Params& p) {
   let_next_kernel_start();
   if (threadIdx.x == T::CONSUMERS)
-    for (const TensorMap *map = &p.x; map <= (T::SCALE_BYTES ? &p.scales : &p.codes); ++map)
-      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor *>(map));
+    for (const TensorMap* map = &p.x; map <= (T::SCALE_BYTES ? &p.scales : &p.codes); ++map)
+      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(map));
   Ring<T>::initialize();
   if constexpr (T::PAIR > 1)
     cute::cluster_sync();
   else
     __syncthreads();
-  if (p.offsets) // which weight to read is itself a result of the kernel ahead
+  if (p.offsets)  // which weight to read is itself a result of the kernel ahead
     wait_for_previous_kernel();
 
   if (T::warp() >= T::WARPS) {
-    if constexpr (T::CONSUMER_REGISTERS > 0)
-      cutlass::arch::warpgroup_reg_dealloc<T::PRODUCER_REGISTERS>();
-    if (T::warp() == T::WARPS)
-      produce<T>(p);
+    if constexpr (T::CONSUMER_REGISTERS > 0) cutlass::arch::warpgroup_reg_dealloc<T::PRODUCER_REGISTERS>();
+    if (T::warp() == T::WARPS) produce<T>(p);
   } else {
-    if constexpr (T::CONSUMER_REGISTERS > 0)
-      cutlass::arch::warpgroup_reg_alloc<T::CONSUMER_REGISTERS>();
+    if constexpr (T::CONSUMER_REGISTERS > 0) cutlass::arch::warpgroup_reg_alloc<T::CONSUMER_REGISTERS>();
     consume<T>(p);
   }
 }
 
-} // namespace mirgemm
+}  // namespace mirgemm

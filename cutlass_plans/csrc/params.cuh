@@ -1,4 +1,4 @@
-// The one argument of every kernel. `plan.py` packs it field by field.
+// The one argument of every kernel. `tile_launch.py` packs it field by field.
 #pragma once
 
 #include <cstdint>
@@ -15,23 +15,23 @@ struct Gate {
 
 struct Params {
   TensorMap x, codes, scales, staged_out;
-  void *out;
-  const float *column_scale; // one for each packed row, or null
-  const float *bias;         // likewise
-  const int *offsets;        // where each expert's tokens begin, or null
+  void* out;
+  const float* column_scale;  // one for each packed row, or null
+  const float* bias;          // likewise
+  const int* offsets;         // where each expert's tokens begin, or null
   int64_t out_stride;
 
   int tokens, out_features;
-  int rows; // packed rows of one expert
+  int rows;  // packed rows of one expert
   int experts;
-  int steps;         // of 64 along K
-  int segment_steps; // K is summed in segments of this length, each from zero
-  int split;         // blocks of a cluster that take a segment each
+  int steps;          // of 64 along K
+  int segment_steps;  // K is summed in segments of this length, each from zero
+  int split;          // blocks of a cluster that take a segment each
   int row_units, token_tiles, band;
-  int prefetch_stages; // fetched into L2, past the ring, while the kernel ahead still runs
-  int stepwise;        // BF16 operands come a step at a time: their maps have no axis of steps
+  int prefetch_stages;  // fetched into L2, past the ring, while the kernel ahead still runs
+  int stepwise;         // BF16 operands come a step at a time: their maps have no axis of steps
   int accumulate, fp32, gated;
   Gate gate;
 };
 
-} // namespace mirgemm
+}  // namespace mirgemm

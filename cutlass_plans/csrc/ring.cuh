@@ -6,7 +6,8 @@
 namespace mirgemm {
 
 // One thread's place in the ring.
-template <class T> struct Ring {
+template <class T>
+struct Ring {
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Empty = cutlass::arch::ClusterBarrier;
 
@@ -22,16 +23,16 @@ template <class T> struct Ring {
   }
 
   // [step][token][64], with the 128-byte swizzle: 16-byte chunk c of row r lies at c ^ (r % 8).
-  __device__ char *x() const { return shared_memory() + stage * T::X_BYTES; }
+  __device__ char* x() const { return shared_memory() + stage * T::X_BYTES; }
   // [row tile][step][words], but BF16 lies like the activations.
-  __device__ char *codes() const { return shared_memory() + T::CODES_AT + stage * T::CODE_BYTES; }
+  __device__ char* codes() const { return shared_memory() + T::CODES_AT + stage * T::CODE_BYTES; }
   // [row tile][record][g][words]
-  __device__ char *scales() const { return shared_memory() + T::SCALES_AT + stage * T::SCALE_PITCH; }
+  __device__ char* scales() const { return shared_memory() + T::SCALES_AT + stage * T::SCALE_PITCH; }
 
-  __device__ uint64_t *full() const {
-    return reinterpret_cast<uint64_t *>(shared_memory() + T::RING_BYTES + T::EPILOGUE_BYTES) + stage;
+  __device__ uint64_t* full() const {
+    return reinterpret_cast<uint64_t*>(shared_memory() + T::RING_BYTES + T::EPILOGUE_BYTES) + stage;
   }
-  __device__ uint64_t *empty() const { return full() + T::STAGES; }
+  __device__ uint64_t* empty() const { return full() + T::STAGES; }
 
   __device__ void wait_until_full() const { Full::wait(full(), phase); }
   __device__ void wait_until_empty() const { Empty::wait(empty(), phase ^ 1); }
@@ -46,13 +47,13 @@ template <class T> struct Ring {
   }
 
   __device__ void advance() {
-    if (++stage == T::STAGES)
-      stage = 0, phase ^= 1;
+    if (++stage == T::STAGES) stage = 0, phase ^= 1;
   }
 };
 
 // A lane's share of one step of one row tile, still packed.
-template <class T> struct Packed {
+template <class T>
+struct Packed {
   using Format = typename T::Format;
   struct alignas(Format::SCALE_WORDS ? 4 * Format::SCALE_WORDS : 4) Scales {
     uint32_t words[Format::SCALE_WORDS ? Format::SCALE_WORDS : 1];
@@ -61,18 +62,19 @@ template <class T> struct Packed {
   uint4 codes[Format::CODE_WORDS / 4];
   Scales scales;
 
-  __device__ void load(const Ring<T> &ring, int row_tile, int step) {
+  __device__ void load(const Ring<T>& ring, int row_tile, int step) {
     constexpr int LOADS = Format::CODE_WORDS / 4;
 #pragma unroll
     for (int i = 0; i < LOADS; ++i)
-      codes[i] = reinterpret_cast<const uint4 *>(ring.codes())[((row_tile * T::STEPS + step) * LOADS + i) * 32 + T::lane()];
+      codes[i] =
+          reinterpret_cast<const uint4*>(ring.codes())[((row_tile * T::STEPS + step) * LOADS + i) * 32 + T::lane()];
     if constexpr (Format::SCALE_WORDS > 0) {
       const int record = row_tile * T::RECORDS + step / Format::RECORD_STEPS;
-      scales = reinterpret_cast<const Scales *>(ring.scales())[record * 8 + T::lane() / 4];
+      scales = reinterpret_cast<const Scales*>(ring.scales())[record * 8 + T::lane() / 4];
     }
   }
 
-  __device__ void widen(int slice, Fragment &a) const { Format::widen(&codes[0].x, scales.words, slice, a); }
+  __device__ void widen(int slice, Fragment& a) const { Format::widen(&codes[0].x, scales.words, slice, a); }
 };
 
-} // namespace mirgemm
+}  // namespace mirgemm

@@ -12,10 +12,11 @@
 
 namespace mirgemm {
 
-constexpr int STEP_BYTES = 128; // a row of 64 BF16 values
+constexpr int STEP_BYTES = 128;  // a row of 64 BF16 values
 constexpr int STAGED_TOKENS = 64;
 
-template <class Config> struct Tile : Config {
+template <class Config>
+struct Tile : Config {
   using Format = typename Config::Format;
   static constexpr bool DENSE = std::is_same_v<Format, Bf16>;
 
@@ -43,7 +44,8 @@ template <class Config> struct Tile : Config {
 };
 
 // A consumer warp takes every ROW_WARPS-th tile of 16 rows, and every K_GROUPS-th step.
-template <class T> struct Role {
+template <class T>
+struct Role {
   int row_warp = T::warp() % T::ROW_WARPS;
   int k_group = T::K_GROUPS == 1 ? 0 : T::warp() / T::ROW_WARPS;
 
@@ -51,9 +53,9 @@ template <class T> struct Role {
   __device__ int step(int i) const { return i * T::K_GROUPS + k_group; }
 };
 
-__device__ inline char *shared_memory() {
+__device__ inline char* shared_memory() {
   extern __shared__ __align__(1024) char bytes[];
   return bytes;
 }
 
-} // namespace mirgemm
+}  // namespace mirgemm

@@ -25,5 +25,10 @@ def problem(x: Tensor, weight: PackedWeight, out: Tensor, accumulate: bool = Fal
     return result
 
 
-def launch(x: Tensor, weight: PackedWeight, out: Tensor, accumulate: bool = False, dependent: bool = True) -> None:
-    load_library(KERNEL).launch(problem(x, weight, out, accumulate), x.get_device(), dependent)
+class StockLaunch:
+    def __init__(self, accumulate: bool, device: int) -> None:
+        self._accumulate, self._device, self._library = accumulate, device, load_library(KERNEL)
+        self._library.prepare(device)
+
+    def __call__(self, x: Tensor, weight: PackedWeight, out: Tensor, offsets: Tensor | None, dependent: bool) -> None:
+        self._library.launch(problem(x, weight, out, self._accumulate), self._device, dependent)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from cutlass_plans import Card, Spec, candidates, make_plan
 from cutlass_plans.binaries.store import fetch
 from cutlass_plans.binaries.targets import REGISTERS_PER_BLOCK, TARGETS
 from cutlass_plans.definition import define_matmul
@@ -16,6 +17,13 @@ def operands(tokens, n, k, device="cpu", bias=False):
     weight = Weight("bf16", torch.randn(n, k, device=device).bfloat16(), row_scale=scale)
     packed = pack(weight, torch.randn(n) * 10 if bias else None)
     return torch.randn(tokens, k, device=device).bfloat16(), packed, torch.randn(tokens, n, device=device).bfloat16()
+
+
+def stock_plan(x, packed, accumulate=False):
+    spec = Spec(len(x), packed.form, accumulate=accumulate)
+    choice = candidates(spec, Card.of(x.device))[-1]
+    assert choice.tile == bf16.KERNEL
+    return make_plan(spec, x.device, choice)
 
 
 def test_it_compiles_to_wgmma_with_no_spills_and_fits_the_card():
@@ -44,7 +52,7 @@ def test_it_matches_the_definition(tokens, n, k, bias, accumulate):
         pytest.skip("needs Hopper")
     x, packed, out = operands(tokens, n, k, "cuda", bias)
     expected = define_matmul(x, packed, torch.float32, out.float() if accumulate else None)
-    bf16.launch(x, packed, out if accumulate else out.fill_(torch.nan), accumulate)
+    stock_plan(x, packed, accumulate).execute(x, packed, out if accumulate else out.fill_(torch.nan))
     torch.testing.assert_close(out.float(), expected, rtol=2**-7, atol=1e-2)
 
 
@@ -53,9 +61,9 @@ def test_it_can_be_captured_in_a_graph():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     x, packed, out = operands(300, 512, 256, "cuda")
-    load_library(bf16.KERNEL).prepare(x.get_device())
+    plan = stock_plan(x, packed)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        bf16.launch(x, packed, out)
+        plan.execute(x, packed, out)
     x.normal_()
     graph.replay()
     torch.testing.assert_close(out.float(), define_matmul(x, packed, torch.float32), rtol=2**-7, atol=1e-2)

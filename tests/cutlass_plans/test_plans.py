@@ -1,0 +1,95 @@
+"""Our kernels: compiled here, and run where there is a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from cutlass_plans import Card, Gate, Spec, candidates, make_plan, matmul
+from cutlass_plans.binaries.store import fetch_all
+from cutlass_plans.binaries.targets import REGISTERS_PER_BLOCK, TARGETS
+from cutlass_plans.definition import define_matmul
+from cutlass_plans.encoding import ENCODINGS, Encoding
+from cutlass_plans.kernel import GemmKernel
+from cutlass_plans.launch import preload
+from cutlass_plans.packing import Form
+from cutlass_plans.product import gemm_kernels
+from cutlass_plans.samples import random_packed
+from cutlass_plans.selftest import selftest
+
+BY_NAME = {encoding.name: encoding for encoding in ENCODINGS}
+FORMATS = ["bf16", "fp8", "nvfp4", "mxfp4", "int4g128z"]
+
+
+@pytest.mark.parametrize(
+    "name, arch", [*((name, "sm_90a") for name in FORMATS), ("nvfp4", "sm_100a"), ("bf16", "sm_120a")]
+)
+def test_both_token_regimes_compile_with_no_spills(name, arch):
+    form = Form(BY_NAME[name], 4096, 4096)
+    tiles = [candidates(Spec(tokens, form), Card(arch))[0].tile for tokens in (1, 4096)]
+    assert [tile.wgmma for tile in tiles] == [False, arch == "sm_90a"]
+    for binary in fetch_all(GemmKernel(form.encoding, tile, arch) for tile in tiles):
+        assert binary.spill_bytes == 0 and "serialized" not in binary.log and "ignored" not in binary.log
+        assert 0 < binary.registers * binary.threads <= REGISTERS_PER_BLOCK
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_every_kernel_has_a_name_of_its_own_and_room_for_a_pipeline(arch):
+    kernels = {kernel for each in ENCODINGS for exact in (False, True) for kernel in gemm_kernels(each, arch, exact)}
+    assert len({kernel.name for kernel in kernels}) == len(kernels)
+    assert all(kernel.stages >= 2 and kernel.shared_bytes <= TARGETS[arch].shared_bytes for kernel in kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BY_NAME)
+def test_every_tile_matches_the_definition(name):
+    results = list(selftest("cuda", [BY_NAME[name]]))
+    assert results and [str(result) for result in results if not result.passed] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "n, k, gate, experts", [(328, 2944, None, 0), (20000, 384, None, 0), (168, 2944, Gate.SILU, 3)]
+)
+def test_a_deterministic_row_has_the_same_bits_in_every_tile_at_any_token_count(name, n, k, gate, experts):
+    weight = random_packed(Form(BY_NAME[name], k, n, gate, experts), "cuda")
+    preload(gemm_kernels(weight.form, Card.of("cuda").arch, deterministic=True))
+    x = torch.randn(600, k, device="cuda").bfloat16()
+
+    def offsets(tokens):
+        return torch.tensor([0, 0, 1, tokens], dtype=torch.int32, device="cuda") if experts else None
+
+    want = matmul(x, weight, offsets=offsets(600), deterministic=True)
+    for tokens in (1, 8, 9, 16, 17, 33, 64, 65, 129, 257, 600):
+        spec = Spec(tokens, weight.form, deterministic=True)
+        for choice in candidates(spec, Card.of("cuda")):
+            out = make_plan(spec, "cuda", choice).execute(
+                x[:tokens], weight, want.new_empty(tokens, n), offsets(tokens)
+            )
+            assert torch.equal(out, want[:tokens]), (tokens, str(choice))
+
+
+@pytest.mark.gpu
+def test_a_chain_of_plans_runs_in_a_graph_on_the_callers_stream_and_from_any_thread():
+    weight, x = random_packed(Form(Encoding("nvfp4"), 512, 512), "cuda"), torch.empty(5, 512, device="cuda").bfloat16()
+
+    def chain(product=matmul):
+        return product(product(product(x, weight), weight), weight)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(chain).result()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = chain()
+    x.normal_()
+    graph.replay()
+    assert torch.dist(out.float(), chain(define_matmul).float()) < 1e-2 * out.float().norm()
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits():
+    weight = random_packed(Form(Encoding("nvfp4"), 64, 70000), "cuda")
+    x = torch.randn(32000, 64, device="cuda").bfloat16()
+    for dtype in (torch.bfloat16, torch.float32):
+        last = matmul(x, weight, out_dtype=dtype)[-3:]
+        torch.testing.assert_close(last, define_matmul(x[-3:], weight, dtype), rtol=2**-7, atol=1e-4)
