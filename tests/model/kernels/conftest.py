@@ -1,0 +1,13 @@
+import pytest
+
+from cutlass_plans.binaries.triton_kernel import interpreted
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Where the kernels run. An operation's `definition` is PyTorch on that same device."""
+    if request.param == "cuda":
+        yield "cuda"
+    else:
+        with interpreted():
+            yield "cpu"

@@ -1,0 +1,72 @@
+import pytest
+import torch
+from model_support import Q, Sample, error
+
+from cutlass_plans.stock.scale_layout import unswizzle
+from cutlass_plans.weight import FP4_GROUP, split_nibbles
+from mirgemm.model.kernels.inputs import InputForm, prepare, quantize
+from mirgemm.model.kernels.rows import Norm
+from mirgemm.model.loading import load_weight
+
+WIDTH = 576
+
+
+def rows_of(count, device, width=WIDTH):
+    """With a block of zeros, one too small for any scale and one that saturates."""
+    x = torch.randn(count, width) * torch.randn(count, 1).exp()
+    x[0, :32], x[0, 32:64], x[0, 64:96] = 0, x[0, 32:64] * 1e-7, x[0, 64:96] * 300
+    return x.bfloat16().to(device)
+
+
+def form_of(fp4, device):
+    return InputForm(None, fp4, torch.tensor([0.0123], device=device) if fp4 == "nvfp4" else None)
+
+
+@pytest.mark.parametrize("width", [36, WIDTH, 8200])
+def test_norm(device, width):
+    x, norm = torch.randn(3, width + 3, device=device).bfloat16()[:, 3:], Norm(torch.randn(width).to(device), 1e-5)
+    assert error(prepare(x, norm), prepare.definition(x, norm)) < 1e-3
+
+
+def test_chosen_rows_are_normed_and_put_in_act_order(device):
+    x, norm = rows_of(5, device), Norm(torch.randn(WIDTH).to(device), 1e-5)
+    form, rows = InputForm(torch.randperm(WIDTH).int().to(device)), torch.tensor([4, 1, 1]).int().to(device)
+    assert error(prepare(x, norm, form, rows), prepare.definition(x, norm, form, rows)) < 1e-3
+
+
+def test_each_expert_has_its_own_order_and_input_scale(device):
+    x, experts = rows_of(4, device), torch.tensor([0, 2, 2, 1]).int().to(device)
+    orders = torch.stack([torch.randperm(WIDTH) for _ in range(3)]).int().to(device)
+    for form in InputForm(orders), InputForm(None, "nvfp4", torch.tensor([0.01, 0.2, 0.003], device=device)):
+        assert torch.equal(prepare(x, None, form, None, experts), prepare.definition(x, None, form, None, experts))
+
+
+@pytest.mark.parametrize("fp4", FP4_GROUP)
+def test_quantized_and_widened_inputs_are_exact(device, fp4):
+    x, form = rows_of(5, device), form_of(fp4, device)
+    got = prepare(x, None, form)
+    assert torch.equal(got, prepare.definition(x, None, form))
+    assert not got[0, :32].any()
+
+
+@pytest.mark.parametrize(("fp4", "count"), [("nvfp4", 1), ("nvfp4", 129), ("nvfp4", 300), ("mxfp4", 3)])
+def test_fused_norm_and_quantization(device, fp4, count):
+    x, form, norm = rows_of(count, device), form_of(fp4, device), Norm(torch.rand(WIDTH).to(device) + 0.5, 1e-5)
+    codes, scales = quantize(x, norm, form)
+
+    # To the bit, with the padding, given the norm's BF16 result; which may itself round a rare tie the other way.
+    want_codes, want_scales = quantize.definition(prepare(x, norm), None, form)
+    assert torch.equal(codes, want_codes) and torch.equal(scales, want_scales)
+    want_codes, want_scales = quantize.definition(x, norm, form)
+    assert (split_nibbles(codes) != split_nibbles(want_codes)).float().mean() < 1e-4
+    assert (scales != want_scales).float().mean() < 1e-4
+    assert unswizzle(scales, count, WIDTH // FP4_GROUP[fp4])[:, 4:].any()
+
+
+@pytest.mark.parametrize("name", ["qwen3-nvfp4-ct", "llama-nvfp4-modelopt"])
+def test_nvfp4_inputs_match_their_producers(name):
+    sample = Sample(name)
+    weight = load_weight(sample.path, Q)
+    form = InputForm(None, "nvfp4", torch.tensor([weight.input_scale]))
+    x = prepare(sample.expected["probe_input"].bfloat16(), None, form).float() * weight.input_scale
+    assert error(x @ weight.dequantize().T, sample.expected["probe_output"]) < 0.03

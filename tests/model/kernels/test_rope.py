@@ -1,0 +1,35 @@
+import pytest
+import torch
+from model_support import batch_of, error
+
+from mirgemm.model.architectures import AttentionDescription, Rope
+from mirgemm.model.batch import KVCache, PageGroup
+from mirgemm.model.kernels.heads import Context, Heads
+from mirgemm.model.kernels.rope import rotate_and_store
+
+
+def rope(pairs, scale=1.0):
+    return Rope(tuple(1e4 ** (-pair / pairs) for pair in range(pairs)), scale)
+
+
+CASES = {
+    "full": AttentionDescription(4, 2, 64, 1.0, rope(32, 1.3)),
+    "partial, with every norm": AttentionDescription(9, 3, 80, 1.0, rope(10), qk_norm=True, value_norm=True),
+}
+
+
+@pytest.mark.parametrize("description", CASES.values(), ids=CASES)
+def test_rotate_and_store(device, description):
+    size, kv_heads = description.head_dim, description.kv_heads
+    weights = [torch.randn(size).to(device) if description.qk_norm else None for _ in "qk"]
+    heads = Heads.of(description, device, None, *weights)
+    batch = batch_of([(0, 14, [0] * 4), None, (1, 100, [0] * 2)], device)
+    batch.positions[-1] = 131_071  # a large angle needs a sine that reduces it exactly
+    widths = [description.heads * size, kv_heads * size, kv_heads * size]
+    qkv = torch.randn(7, sum(widths), device=device).bfloat16().split(widths, 1)
+
+    pages, want_pages = (KVCache([PageGroup(1, kv_heads, size)], [16], device).pages[0][0].zero_() for _ in range(2))
+    got = rotate_and_store(*qkv, heads, Context.of(batch, 0, pages))
+    want = rotate_and_store.definition(*qkv, heads, Context.of(batch, 0, want_pages))
+    assert error(got, want) < 1e-3 and error(pages, want_pages) < 1e-3
+    assert pages.any(-1).sum() == 6 * kv_heads * 2  # the padding row stored nothing

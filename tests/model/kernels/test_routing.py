@@ -1,0 +1,54 @@
+import pytest
+import torch
+from model_support import error
+
+from mirgemm.model.architectures import Routing
+from mirgemm.model.kernels.routing import combine, route
+
+WIDTH = 72
+ROUTING = Routing(experts=6, top_k=3, renormalize=True, router="gate")
+
+
+def assert_same_routes(x, logits, routing=ROUTING):
+    got, want = route(x, logits, routing), route.definition(x, logits, routing)
+    for name in ("rows", "offsets", "experts", "places"):
+        assert torch.equal(getattr(got, name), getattr(want, name)), name
+    real = ~logits.isnan().any(1)
+    torch.testing.assert_close(got.weights[real], want.weights[real], rtol=1e-5, atol=1e-7)
+    return got
+
+
+def inputs(tokens, device):
+    return torch.randn(tokens, WIDTH, device=device).bfloat16(), torch.randn(tokens, ROUTING.experts, device=device) * 3
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 8, 9, 65])
+def test_route_and_combine(device, tokens):
+    x, logits = inputs(tokens, device)
+    routes = assert_same_routes(x, logits)
+    y = torch.randn(len(routes.rows), WIDTH, device=device).bfloat16()
+    want = combine.definition(x.clone(), y, routes)
+    assert combine(x, y, routes) is x
+    assert not tokens or error(x, want) < 1e-3
+
+
+@pytest.mark.gpu
+def test_more_chunks_than_one_scan_holds():
+    assert_same_routes(*inputs(20_000, "cuda"))
+
+
+def test_softmax_over_all_experts(device):
+    assert_same_routes(*inputs(3, device), Routing(6, 3, renormalize=False, router="gate"))
+
+
+def test_ties_go_to_the_lower_index_and_a_row_of_nan_harms_no_other(device):
+    x, logits = inputs(5, device)
+    logits[:] = 1
+    logits[2] = torch.nan
+    assert assert_same_routes(x, logits).offsets.tolist() == [0, 5, 10, 15, 15, 15, 15]
+
+
+def test_weights_have_the_same_bits_in_any_batch(device):
+    x, logits = inputs(65, device)
+    first = [route(x[:tokens], logits[:tokens], ROUTING).weights[:2] for tokens in (2, 9, 65)]
+    assert torch.equal(first[0], first[1]) and torch.equal(first[0], first[2])
