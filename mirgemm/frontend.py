@@ -3,6 +3,7 @@
 import reprlib
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,7 @@ from mirgemm.text.tokenizer import Detokenizer, Tokenizer
 
 Prompt = str | Sequence[int]
 
+_DRAWING = {"temperature", "top_k", "top_p", "min_p"}
 _CONTEXT_TOKENS = 8  # of a prompt, behind which its continuation is decoded
 
 
@@ -30,7 +32,7 @@ class Frontend:
         self.tokenizer = Tokenizer.load(checkpoint)
         self.template = self.tokenizer and ChatTemplate.load(checkpoint, self.tokenizer.special_tokens)
         self.eos_ids = frozenset(token for token in _eos_ids(checkpoint, self.tokenizer) if token < self.vocab_size)
-        self._folder, self._generation_config = checkpoint.folder, checkpoint.json("generation_config.json")
+        self.name, self._generation_config = checkpoint.name, checkpoint.json("generation_config.json")
 
     @cached_property
     def default_params(self) -> SamplingParams:
@@ -39,16 +41,20 @@ class Frontend:
         names = {"max_new_tokens": "max_tokens", "repetition_penalty": "repetition_penalty"}
         policy = {ours: config[theirs] for theirs, ours in names.items() if theirs in config}
         if config.get("do_sample", "temperature" in config):
-            policy |= {name: config[name] for name in ("temperature", "top_k", "top_p", "min_p") if name in config}
+            policy |= {name: config[name] for name in _DRAWING & config.keys()}
         else:
             policy["temperature"] = 0
         try:
             return SamplingParams(**policy)
         except ValueError as error:
-            raise CheckpointError(f"{self._folder / 'generation_config.json'}: {error}") from None
+            raise CheckpointError(f"{self.name}: generation_config.json: {error}") from None
+
+    def params(self, fields: Mapping[str, Any]) -> SamplingParams:
+        """From flags or a line of a file. The checkpoint's policy stands unless they say how to draw."""
+        return SamplingParams(**fields) if _DRAWING & fields.keys() else replace(self.default_params, **fields)
 
     def request(self, prompt: Prompt, params: SamplingParams, streamed: bool = False) -> Request:
-        tokens = self._tokenizer("A prompt of text").encode(prompt) if isinstance(prompt, str) and prompt else prompt
+        tokens = self.tokenizer_for("A prompt of text").encode(prompt) if isinstance(prompt, str) and prompt else prompt
         return self._request(self.checked(tokens), params, streamed, is_chat=False)
 
     def chat_request(
@@ -59,13 +65,17 @@ class Frontend:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         streamed: bool = False,
     ) -> Request:
-        tokenizer, variables = self._tokenizer("A chat"), {} if chat_template_kwargs is None else chat_template_kwargs
+        text = self.render(conversation, tools, {} if chat_template_kwargs is None else chat_template_kwargs)
+        tokens = self.tokenizer_for("A chat").encode(text, add_special_tokens=False)
+        return self._request(self.checked(tokens), params, streamed, is_chat=True)
+
+    def render(self, conversation: Conversation, tools: object, variables: Mapping[str, Any]) -> str:
+        self.tokenizer_for("A chat")
         if self.template is None:
-            raise ValueError(f"A chat needs a chat template, and {self._folder} has none. Give a plain prompt.")
+            raise ValueError(f"A chat needs a chat template, and {self.name} has none. Give a plain prompt.")
         if not isinstance(variables, Mapping):
             raise ValueError(f"chat_template_kwargs must be a dict, not {reprlib.repr(variables)}.")
-        tokens = tokenizer.encode(self.template.render(conversation, tools, variables), add_special_tokens=False)
-        return self._request(self.checked(tokens), params, streamed, is_chat=True)
+        return self.template.render(conversation, tools, variables)
 
     def checked(self, prompt: Any) -> list[int]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -87,7 +97,7 @@ class Frontend:
     def _request(self, tokens: list[int], params: SamplingParams, streamed: bool, is_chat: bool) -> Request:
         answer = splitter = grammar = None
         if self.tokenizer or streamed or params.stop:
-            tokenizer = self._tokenizer("A stream" if streamed else "A stop string")
+            tokenizer = self.tokenizer_for("A stream" if streamed else "A stop string")
             splitter = splitter_for(tokenizer, tokens) if is_chat else None
             detokenizer = Detokenizer(tokenizer, () if is_chat else tokens[-_CONTEXT_TOKENS:])
             answer = Answer(detokenizer, params.stop, splitter, streamed)
@@ -101,11 +111,11 @@ class Frontend:
 
     @cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(self._tokenizer("A json_schema or regex"), self.vocab_size, self.eos_ids)
+        return Grammars(self.tokenizer_for("A json_schema or regex"), self.vocab_size, self.eos_ids)
 
-    def _tokenizer(self, user: str) -> Tokenizer:
+    def tokenizer_for(self, user: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise ValueError(f"{user} needs a tokenizer, and {self._folder} has no tokenizer.json.")
+            raise ValueError(f"{user} needs a tokenizer, and {self.name} has no tokenizer.json.")
         return self.tokenizer
 
 
@@ -134,7 +144,7 @@ def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Iterable[in
         if (ids := source.get("eos_token_id")) is not None:
             ids = ids if isinstance(ids, list) else [ids]
             if not all(map(is_integer, ids)):
-                raise CheckpointError(f"{checkpoint.folder}: eos_token_id is {ids!r}; expected token ids")
+                raise CheckpointError(f"{checkpoint.name}: eos_token_id is {ids!r}; expected token ids")
             yield from (token for token in ids if token >= 0)
             break
     if tokenizer:

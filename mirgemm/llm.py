@@ -59,8 +59,7 @@ class LLM:
         arch = device_arch(self.device) if self.device.type == "cuda" else None
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model, revision)
         limits.check_fits(checkpoint.description)
-        name = str(checkpoint.folder if model is checkpoint else model)
-        binaries = partial(using_bundle, plans, name, precompile_flags(options, revision))
+        binaries = partial(using_bundle, plans, checkpoint.name, precompile_flags(options, revision))
         if arch:
             warn_if_never_run(arch)
 
@@ -163,17 +162,8 @@ class LLM:
                     raise request.error
 
     def _stream(self, request: Request) -> Iterator[str]:
-        assert request.answer is not None
-        pieces, shown = request.answer.pieces, 0
         with self._engine.serving([request]):
-            while not request.finished or shown < len(pieces):
-                if shown < len(pieces):
-                    yield pieces[shown]
-                    shown += 1
-                else:
-                    self._engine.step()
-        if request.error:
-            raise request.error
+            yield from self._engine.pieces(request)
 
 
 def _start_preloading(kernels: list[Kernel]) -> Callable[[], None]:

@@ -97,6 +97,24 @@ class Engine:
         finally:
             self.cancel(requests)
 
+    @property
+    def is_hungry(self) -> bool:
+        """Whether the next steps may run out of waiting requests."""
+        return len(self._arrivals) + len(self.scheduler.waiting) < self.capacity.sequences
+
+    def pieces(self, request: Request) -> Iterator[str]:
+        """The text of a submitted request, with as many steps as each piece takes."""
+        assert request.answer is not None
+        pieces, shown = request.answer.pieces, 0
+        while not request.finished or shown < len(pieces):
+            if shown < len(pieces):
+                yield pieces[shown]
+                shown += 1
+            else:
+                self.step()
+        if request.error:
+            raise request.error
+
     def step(self) -> None:
         """Launches a step and delivers the results of the one before, unless another thread is doing just that."""
         if not self._lock.acquire(timeout=_PATIENCE_SECONDS):

@@ -24,6 +24,8 @@ class ChatTemplate:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, special_tokens: Mapping[str, str]) -> "ChatTemplate | None":
+        if checkpoint.folder is None:
+            return None
         path = checkpoint.folder / "chat_template.jinja"
         try:
             if path.exists():

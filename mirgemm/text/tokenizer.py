@@ -15,8 +15,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Tokenizer | None":
-        path = checkpoint.folder / "tokenizer.json"
-        if not path.exists():
+        if checkpoint.folder is None or not (path := checkpoint.folder / "tokenizer.json").exists():
             return None
         try:
             backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))

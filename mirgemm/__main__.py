@@ -1,0 +1,3 @@
+from mirgemm.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,56 @@
+"""The `mirgemm` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from cutlass_plans.errors import PlanError
+from mirgemm.model.errors import CheckpointError
+
+_COMMANDS = {
+    "generate": "answer prompts, or a file of them",
+    "check": "tell, with no GPU, whether a model loads, in how much memory and on which plans",
+    "quantize": "write a BF16 checkpoint in 4 bits",
+    "precompile": "build, with no GPU, a bundle of all the binaries that a model needs",
+    "plans": "list, verify or clear a bundle or the cache, or test the plans on this GPU",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    name = _top_parser().parse_args(argv[:1]).command
+    command = import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(f"mirgemm {name}", description=command.__doc__)
+    command.add_arguments(parser)
+    # Prompts may stand before or after the options.
+    args = (parser.parse_intermixed_args if name == "generate" else parser.parse_args)(argv[1:])
+    try:
+        command.run(args)
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except (CheckpointError, PlanError, ValueError, OSError, MemoryError, ImportError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        print("mirgemm", metadata.version("mirgemm"))
+        parser.exit()
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mirgemm", description="4-bit and BF16 language models on NVIDIA GPUs.")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
