@@ -136,10 +136,10 @@ def attend(
 
     inside = real[:, None] & (value_features < DIM)
     if LANES > 1 and split:
-        partials += (vectors * LANES + first_lane) * (DIM + 4)
-        tl.store(partials[:, None] + value_features, all_values, inside & (all_total[:, None] != 0))
-        tl.store(partials + DIM, all_peak, real)
-        tl.store(partials + DIM + 1, all_total, real)
+        partial = partials + (vectors * LANES + first_lane) * (DIM + 4)
+        tl.store(partial[:, None] + value_features, all_values, inside & (all_total[:, None] != 0))
+        tl.store(partial + DIM, all_peak, real)
+        tl.store(partial + DIM + 1, all_total, real)
     else:
         result = finished(all_peak, all_total, all_values, tl.load(sinks + heads))
         tl.store(out + vectors[:, None] * DIM + value_features, result, inside)

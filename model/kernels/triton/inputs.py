@@ -90,7 +90,7 @@ def prepare(
             even, odd = tl.split(tl.reshape(codes, [BLOCK // 2, 2]))
             pairs = tl.program_id(1) * (BLOCK // 2) + tl.arange(0, BLOCK // 2)
             tl.store(out + row * (WIDTH // 2) + pairs, even | (odd << 4), (pairs < WIDTH // 2) & (row < row_count))
-            # A tile of 512 bytes has 4 scales for each of 128 rows, with rows r, r + 32, r + 64 and r + 96 side by side.
+            # A tile of 512 bytes has 4 scales for each of 128 rows. Rows r, r + 32, r + 64 and r + 96 lie side by side.
             TILES: tl.constexpr = (WIDTH // GROUP + 3) // 4
             blocks = tl.program_id(1) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
             offsets = 512 * (row // 128 * TILES + blocks // 4) + 16 * (row % 32) + 4 * (row % 128 // 32) + blocks % 4

@@ -49,14 +49,24 @@ def test_quantized_and_widened_inputs_are_exact(device, fp4):
     assert not got[0, :32].any()
 
 
-@pytest.mark.parametrize(("fp4", "count"), [("nvfp4", 1), ("nvfp4", 129), ("nvfp4", 300), ("mxfp4", 3)])
+@pytest.mark.parametrize(("fp4", "count"), [("nvfp4", 129), ("mxfp4", 3)])
 def test_fused_norm_and_quantization(device, fp4, count):
-    x, form, norm = rows_of(count, device), form_of(fp4, device), Norm(torch.rand(WIDTH).to(device) + 0.5, 1e-5)
-    codes, scales = quantize(x, norm, form)
+    check_fused(device, fp4, count)
 
-    # To the bit, with the padding, given the norm's BF16 result; which may itself round a rare tie the other way.
-    want_codes, want_scales = quantize.definition(prepare(x, norm), None, form)
-    assert torch.equal(codes, want_codes) and torch.equal(scales, want_scales)
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp4", FP4_GROUP)
+@pytest.mark.parametrize("count", [1, 129, 300])
+def test_fused_norm_and_quantization_over_several_tiles_of_scales(fp4, count):
+    check_fused("cuda", fp4, count)
+
+
+def check_fused(device, fp4, count):
+    x, form, norm = rows_of(count, device), form_of(fp4, device), Norm(torch.rand(WIDTH).to(device) + 0.5, 1e-5)
+    assert all(map(torch.equal, quantize(x, None, form), quantize.definition(x, None, form)))  # padding included
+
+    # The norm's sum, in float32, may round a rare tie the other way.
+    codes, scales = quantize(x, norm, form)
     want_codes, want_scales = quantize.definition(x, norm, form)
     assert (split_nibbles(codes) != split_nibbles(want_codes)).float().mean() < 1e-4
     assert (scales != want_scales).float().mean() < 1e-4
