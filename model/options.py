@@ -6,27 +6,15 @@ from itertools import accumulate
 
 import torch
 
-from cutlass_plans.binaries.targets import TARGETS
 from cutlass_plans.encoding import Encoding
-from cutlass_plans.quantization import FORMATS, largest_group, quantize
+from cutlass_plans.quantization import FORMATS, largest_group, parse_format, quantize
 from cutlass_plans.weight import FP4_GROUP, Weight
 
 from .architectures.parts import Matrix
 from .checkpoint import PLAIN, Checkpoint, Storage
+from .choices import ACTIVATIONS, checked_choice, has_fp4_cores
 from .errors import ActivationsError
 from .layers.building import Outline
-
-ACTIVATIONS = ("auto", "bf16", "fp4")
-
-
-def checked_choice(name: str, value: object, choices: Sequence[str]) -> str:
-    if (choice := str(value).strip().lower()) not in choices:
-        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(choices)}")
-    return choice
-
-
-def has_fp4_cores(arch: str | None) -> bool:
-    return arch is not None and TARGETS[arch].capability >= (10, 0)
 
 
 @dataclass(frozen=True)
@@ -55,8 +43,8 @@ class Treatment:
         if options.quantize:
             if found := {s.encoding.format for m in projections for s in checkpoint.storages(m)} - {"bf16"}:
                 raise ValueError(
-                    f"quantize is {options.quantize!r}, but {checkpoint.name} is already in {' and '.join(sorted(found))}; "
-                    "expected a BF16 checkpoint"
+                    f"quantize is {options.quantize!r}, but {checkpoint.name} is already in "
+                    f"{' and '.join(sorted(found))}; expected a BF16 checkpoint"
                 )
             try:
                 self.group = largest_group(options.quantize, (matrix.shape[1] for matrix in projections))
@@ -95,7 +83,8 @@ class Treatment:
             return PLAIN
         if not self.options.quantize or matrix.role != "projection":
             return storage
-        return Storage(Encoding(self.options.quantize, self.group if self.options.quantize == "int4" else 0))  # type: ignore[arg-type]
+        format = parse_format(self.options.quantize)
+        return Storage(Encoding.int4(self.group, matrix.shape[1]) if format == "int4" else Encoding(format))
 
     def _check_fp4(self, projections: Sequence[Matrix]) -> None:
         fp4 = [

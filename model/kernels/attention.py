@@ -95,8 +95,8 @@ def _tile(dim_block: int, arch: str, lanes: bool) -> Tile:
     if TARGETS[arch].shared_bytes < 128 * 1024:
         return Tile(64 if dim_block <= 256 else 32, 32 if dim_block <= 128 else 16, min(dim_block, 128), 4, 3)
     if dim_block <= 128:
-        return Tile(64, 64, dim_block, 4, 3)
-    return Tile(64, 32, 128 if lanes else 256, 4, 3)
+        return Tile(64, 32 if lanes and dim_block == 128 else 64, dim_block, 4, 3)
+    return Tile(64, 32, 128 if lanes and dim_block == 512 else 256, 8, 3)
 
 
 @cache

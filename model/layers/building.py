@@ -25,7 +25,7 @@ _log = logging.getLogger("mirgemm")
 
 
 class Member(NamedTuple):
-    """One of a projection's linear layers. It has a weight and a bias for each expert, or one of each if it is dense."""
+    """One of a projection's linear layers: a weight and a bias for each expert, or one of each if it is dense."""
 
     weights: Sequence[Weight]
     biases: Sequence[Tensor | None]

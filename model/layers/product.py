@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from cutlass_plans.binaries.kernel import Kernel
 from cutlass_plans.packing import PackedWeight
-from cutlass_plans.product import matmul
+from cutlass_plans.product import gemm_kernels, matmul
 from cutlass_plans.stock import block_scaled
 from cutlass_plans.stock.block_scaled_weight import BlockScaledWeight
 
@@ -34,6 +35,11 @@ class Product:
         if fp4 and arch and block_scaled.fits(weight.form, arch):
             return Product(BlockScaledWeight.of(weight), form, self.members)
         return Product(weight, form, self.members)
+
+    def kernels(self, arch: str, deterministic: bool) -> list[Kernel]:
+        """The binaries among which the token count chooses."""
+        listing = block_scaled.kernels if isinstance(self.weight, BlockScaledWeight) else gemm_kernels
+        return listing(self.weight.form, arch, deterministic)
 
     def prepare(self, x: Tensor, norm: Norm | None, rows: Tensor | None, routes: Routes | None) -> Prepared:
         if isinstance(self.weight, BlockScaledWeight):

@@ -55,27 +55,29 @@ class Projection:
 
     def each(self, x: Tensor, norm: Norm | None = None) -> Sequence[Tensor]:
         """Every weight's result."""
-        return self.split(self.launch(x, norm, torch.bfloat16))
+        return split(self.launch(x, norm, torch.bfloat16), [product.members for product in self.products], self.widths)
 
     def launch(self, x: Tensor, norm: Norm | None, dtype: torch.dtype, routes: Routes | None = None) -> list[Tensor]:
         """Every product's result."""
+        if len(self.products) == 1:
+            return [self(x, norm, routes=routes, dtype=dtype)]
         inputs: list[Prepared] = []
         for index, (product, source) in enumerate(zip(self.products, self._sources, strict=True)):
             inputs.append(product.prepare(x, norm, None, routes) if source == index else inputs[source])
         return [p.multiply(x, self.deterministic, routes, dtype) for p, x in zip(self.products, inputs, strict=True)]
-
-    def split(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Views of the products' results, one for each weight."""
-        if len(results) == 1:
-            return results[0].split_with_sizes(self.widths, -1)
-        views: dict[int, Tensor] = {}
-        for product, result in zip(self.products, results, strict=True):
-            parts = result.split_with_sizes([self.widths[member] for member in product.members], -1)
-            views.update(zip(product.members, parts, strict=True))
-        return [views[member] for member in range(len(self.widths))]
 
     @cached_property
     def _sources(self) -> list[int]:
         """For each product the first one whose prepared input it can use. Plain inputs are all the same."""
         plain = [index for index, product in enumerate(self.products) if product.input.is_plain]
         return [plain[0] if index in plain else index for index in range(len(self.products))]
+
+
+def split(results: Sequence[Tensor], members: Sequence[Sequence[int]], widths: Sequence[int]) -> tuple[Tensor, ...]:
+    """Views of the products' results, one for each weight. `members` says which weights each product has."""
+    if len(results) == 1:
+        return tuple(results[0].split_with_sizes(widths, -1))
+    views: dict[int, Tensor] = {}
+    for result, own in zip(results, members, strict=True):
+        views.update(zip(own, result.split_with_sizes([widths[member] for member in own], -1), strict=True))
+    return tuple(views[member] for member in range(len(widths)))

@@ -1,0 +1,134 @@
+"""Writes a BF16 checkpoint as a quantized one, in compressed-tensors' spelling, whole or not at all."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from .checkpoint import Checkpoint
+from .checkpoint.compressed_tensors import quantization_config, spelled
+from .checkpoint.files import INDEX, SINGLE, TEXT_FILES
+from .options import Options, Treatment
+
+SHARD_BYTES = 2 << 30  # the most that is held in memory, but for one large tensor
+_COPIED = (*TEXT_FILES, "preprocessor_config.json", "processor_config.json", "LICENSE*", "NOTICE*")
+_WRITTEN = (*_COPIED, "config.json", INDEX, "model*.safetensors")
+
+
+def export(
+    checkpoint: Checkpoint,
+    format: str,
+    out: str | os.PathLike[str],
+    *,
+    device: torch.device | str = "cpu",
+    search: bool = True,
+    overwrite: bool = False,
+) -> int:
+    """Returns the bytes of the tensors. `device` does the quantizing; `search` is that of `quantize`."""
+    treatment, out = Treatment(checkpoint, Options(quantize=format), None), Path(out).expanduser().resolve()
+    assert checkpoint.folder is not None and treatment.options.quantize is not None
+    check_destination(out, overwrite, checkpoint.folder)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
+        new, plain = Path(scratch, "new"), list[str]()
+        new.mkdir()
+        size = _write_shards(_tensors(treatment, torch.device(device), search, plain), new)
+        for file in _matching(checkpoint.folder, _COPIED):
+            target = new / file.relative_to(checkpoint.folder)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)
+        scheme = quantization_config(treatment.options.quantize, treatment.group, sorted({*plain, "lm_head"}))
+        config = checkpoint.json("config.json") | {"quantization_config": scheme}
+        (new / "config.json").write_text(json.dumps(config, indent=2) + "\n")  # last: what a kill leaves cannot load
+
+        check_destination(out, overwrite, checkpoint.folder)
+        old = out.rename(Path(scratch, "old")) if out.exists() else None
+        try:
+            new.rename(out)
+        finally:
+            if old and not out.exists():
+                old.rename(out)
+    return size
+
+
+def check_destination(out: Path, overwrite: bool, source: Path | None = None) -> None:
+    if not out.exists():
+        return
+    if not out.is_dir() or out == Path.cwd() or (source and out.samefile(source)):
+        raise ValueError(f"{out} is a file, the current folder or the model itself; expected a new folder")
+    files = {file for file in out.rglob("*") if not file.is_dir()}
+    if files and not overwrite:
+        raise ValueError(f"{out} is not empty. Choose another folder, or pass --overwrite to replace it.")
+    if foreign := files - _matching(out, _WRITTEN):
+        raise ValueError(
+            f"{out} holds {min(foreign).relative_to(out)}, which is no part of a checkpoint and would be lost"
+        )
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
+    return {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+
+
+def _tensors(
+    treatment: Treatment, device: torch.device, search: bool, plain: list[str]
+) -> Iterator[tuple[str, Tensor]]:
+    """Under the names that they had. Adds to `plain` the layers that keep their weights."""
+    checkpoint = treatment.checkpoint
+    tensors, replaced = checkpoint.tensors, set()
+    prefix = tensors.stored_names["model.norm.weight"].removesuffix("norm.weight")
+    products = [product for product in checkpoint.products if product[0].role == "projection"]
+    for product in tqdm(products, "Quantizing", unit="product", leave=False):
+        for module in {matrix.name.partition(".*.")[0] for matrix in product}:
+            replaced |= {f"{module}.{key}" for key in tensors.under(module)}
+        for expert in checkpoint.read(product, device):
+            weights = treatment.quantized(product[0], [stored.weight for stored in expert], search)
+            for (name, _, bias), weight in zip(expert, weights, strict=True):
+                for key, tensor in (spelled(weight) | ({} if bias is None else {"bias": bias})).items():
+                    copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                    yield f"{prefix}{name.removeprefix('model.')}.{key}", copy
+    for name, stored in tensors.stored_names.items():
+        if name not in replaced:
+            header = tensors.header(name)
+            if not isinstance(header.dtype, torch.dtype):
+                tensors.refuse(name, f"has the unknown type {header.dtype}")
+            if len(header.shape) == 2 and name.endswith(".weight"):
+                plain.append(stored.removesuffix(".weight"))
+            yield stored, tensors.read_unchecked(name, torch.device("cpu"))
+
+
+def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> int:
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = held_bytes = 0
+
+    def flush() -> None:
+        try:
+            save_file(held, folder / str(len(shards)), {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"The weights cannot be written to {folder}: {error}") from None
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and held_bytes + tensor.nbytes > SHARD_BYTES:
+            flush()
+            held_bytes = 0
+        held[name], held_bytes, total = tensor, held_bytes + tensor.nbytes, total + tensor.nbytes
+    flush()
+
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        file = SINGLE if len(shards) == 1 else f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(index)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores umask
+        weight_map |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2))
+    return total

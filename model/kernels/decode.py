@@ -1,0 +1,82 @@
+"""A decode step's norms, RoPE, store and attention as one launch, for the usual head sizes."""
+
+from functools import cache
+from pathlib import Path
+
+from torch import Tensor
+
+from cutlass_plans.binaries.cuda_kernel import CudaKernel
+from cutlass_plans.launch import Function, load
+from cutlass_plans.selection import Card
+from mirgemm.model.architectures.description import AttentionDescription
+from mirgemm.model.kernels.attention import define_attention
+from mirgemm.model.kernels.heads import Context, Heads
+from mirgemm.model.kernels.rope import rotate_and_store
+
+MAX_ROWS = 65535  # the grid's limit
+
+_PARAMS = ("12P4qi3f",)  # of csrc/decode_params.cuh
+_BLOCKS = {64: 3, 128: 2, 256: 1}  # on a multiprocessor, by head size: a warp holds a page in its registers
+_WARPS = 8
+_MAX_SPLIT = 16
+_PREFETCH = 1
+
+
+def has_decode_kernel(description: AttentionDescription, arch: str) -> bool:
+    """Other targets keep to the Triton kernels, which need no large clusters."""
+    return description.head_dim in _BLOCKS and arch == "sm_90a"
+
+
+def define_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
+    return define_attention(rotate_and_store.definition(q, k, v, heads, context), heads, context)
+
+
+def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
+    """`attend` of `rotate_and_store`, for a batch of one row for each sequence."""
+    description, rows, out = heads.description, q.shape[0], q.new_empty(q.shape)
+    function, clusters, room = _loaded(description, q.get_device())
+    split = min(1 << max(room // (rows * clusters), 1).bit_length() - 1, _MAX_SPLIT)
+    tensors = (out, context.pages, q, k, v, context.table, context.lengths, context.slots)
+    constants = (heads.frequencies, heads.sinks, heads.q_weight, heads.k_weight)
+    function.launch(
+        (split, clusters, rows),
+        *(0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *constants)),
+        *(q.stride(0), k.stride(0), v.stride(0), context.table.stride(0)),
+        *(heads.window, heads.scale, description.rope.scale, heads.eps),
+        cluster=split,
+    )
+    return out
+
+
+def decode_kernel(description: AttentionDescription, arch: str) -> CudaKernel:
+    heads, dim = _heads_of_a_block(description), description.head_dim
+    shared_bytes = 2 * (heads + 2) * dim + 8 * heads * dim + 8 * _WARPS * heads * (dim // 2 + 2)
+    constants = {
+        "HEADS": heads,
+        "GROUP": description.heads // description.kv_heads,
+        "KV_HEADS": description.kv_heads,
+        "DIM": dim,
+        "TURNING": len(description.rope.frequencies),
+        "QK_NORM": description.qk_norm,
+        "VALUE_NORM": description.value_norm,
+        "WARPS": _WARPS,
+        "MAX_SPLIT": _MAX_SPLIT,
+        "PREFETCH": _PREFETCH,
+        "SHARED_BYTES": shared_bytes,
+    }
+    folder = Path(__file__).with_name("csrc")
+    return CudaKernel(folder, "attend_decode", tuple(constants.items()), 32 * _WARPS, _BLOCKS[dim], shared_bytes, arch)
+
+
+def _heads_of_a_block(description: AttentionDescription) -> int:
+    group = description.heads // description.kv_heads
+    return max(heads for heads in range(1, 9) if group % heads == 0)
+
+
+@cache
+def _loaded(description: AttentionDescription, device: int) -> tuple[Function, int, int]:
+    """The kernel, its clusters for each sequence, and the blocks that the card holds at once."""
+    card = Card.of(device)
+    kernel = decode_kernel(description, card.arch)
+    clusters = description.heads // _heads_of_a_block(description)
+    return load(kernel, device, _PARAMS), clusters, card.multiprocessors * min(kernel.blocks, 2)

@@ -1,0 +1,66 @@
+"""Puts our `Linear` in the place of a PyTorch model's own."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from cutlass_plans import quantization
+from cutlass_plans.encoding import INT4_GROUPS
+from cutlass_plans.weight import FP4_GROUP, Weight
+
+from ..checkpoint.reader import matches
+from ..choices import checked_choice
+from .modules import Linear
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+class SwappedLinear(Linear):
+    """Models ask their layers' `weight` for its type and device. This one has those, and no elements."""
+
+    def __init__(self, weight: Weight | Tensor, bias: Tensor | None, like: Tensor, deterministic: bool) -> None:
+        super().__init__(weight, bias, deterministic=deterministic)
+        self.register_buffer("weight", like.new_empty(0), persistent=False)
+
+
+def swap_linears(
+    model: Model,
+    quantize: str | None = None,
+    *,
+    ignore: Sequence[str] = ("lm_head", "gate", "router"),
+    deterministic: bool = False,
+) -> Model:
+    """Replaces, in place, each `torch.nn.Linear` and each `Conv1D` of transformers, and returns the model.
+
+    With `quantize` ("nvfp4", "mxfp4" or "int4") the weights are quantized, but for those whose K the format cannot
+    hold, which become BF16. Layers that `ignore` matches (names, globs or `re:` patterns) are left as they are, and so
+    are those that share their weight with an embedding.
+    """
+    format = None if quantize is None else checked_choice("quantize", quantize, quantization.FORMATS)
+    patterns = [ignore] if isinstance(ignore, str) else ignore
+    tied = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    places: dict[torch.nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        # Not their subclasses, which do more, or whose owners read the weight themselves.
+        if name and (type(module) is torch.nn.Linear or type(module).__name__ == "Conv1D"):
+            if id(module.weight) in tied or matches(patterns, name):
+                continue
+            if module.weight.is_meta:
+                raise ValueError(f"{name} is on the meta device; expected a model whose weights are loaded")
+            places.setdefault(module, []).append(name)
+    while places:  # each old weight is freed before the next is packed
+        module, names = places.popitem()
+        swapped = _swapped(module, format, deterministic)
+        for name in names:
+            model.set_submodule(name, swapped)
+    return model
+
+
+def _swapped(module: torch.nn.Module, format: str | None, deterministic: bool) -> SwappedLinear:
+    dense = module.get_parameter("weight").detach()
+    dense = dense if isinstance(module, torch.nn.Linear) else dense.T
+    fits = format and dense.shape[1] % FP4_GROUP.get(format, min(INT4_GROUPS)) == 0
+    weight = quantization.quantize(dense, format) if format and fits else dense
+    return SwappedLinear(weight, getattr(module, "bias", None), dense, deterministic)
