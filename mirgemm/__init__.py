@@ -11,6 +11,7 @@ _HOMES = {
     "Linear": "mirgemm.model.layers",
     "ProjectionPack": "mirgemm.model.layers",
     "SwiGLU": "mirgemm.model.layers",
+    "swap_linears": "mirgemm.model.layers",
     "CheckpointError": "mirgemm.model.checkpoint",
     "load_weight": "mirgemm.model.loading",
     "Weight": "cutlass_plans.weight",
@@ -28,6 +29,7 @@ __all__ = [
     "Weight",
     "load_weight",
     "quantize",
+    "swap_linears",
 ]
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
     from mirgemm.completion import Completion
     from mirgemm.llm import LLM
     from mirgemm.model.checkpoint import CheckpointError
-    from mirgemm.model.layers import Linear, ProjectionPack, SwiGLU
+    from mirgemm.model.layers import Linear, ProjectionPack, SwiGLU, swap_linears
     from mirgemm.model.loading import load_weight
     from mirgemm.sampling_params import SamplingParams
 else:

@@ -47,7 +47,7 @@ def explaining_memory(device: torch.device, purpose: str, remedy: str) -> Iterat
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info(device))
         ours = torch.cuda.memory_reserved(device) / 2**30
         traceback.clear_frames(error.__traceback__)  # or the error would keep all that was allocated
-        raise MemoryError(
+        raise ValueError(
             f"{device} ran out of memory for {purpose}: of its {total:.1f} GiB, this process had {ours:.1f} and "
             f"{free:.1f} were free. {remedy}"
         ) from None

@@ -66,8 +66,7 @@ class LLM:
         with binaries(), torch.inference_mode(False):
             compiled = _start_preloading(all_kernels(checkpoint, options, arch) if arch else [])
             self._frontend = Frontend(checkpoint)
-            with explaining_memory(self.device, "the weights", "Free the GPU, or use a smaller or a 4-bit model."):
-                decoder = load_decoder(checkpoint, options, self.device)
+            decoder = load_decoder(checkpoint, options, self.device)
             compiled()
             capacity = size_capacity(
                 limits, decoder.description, decoder.page_groups, decoder.weight_bytes, self.device

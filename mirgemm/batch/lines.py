@@ -45,11 +45,11 @@ def read_lines(path: Path, number: int = 0, position: int = 0) -> Iterator[Line]
     """Those after the line with this `number`, which ends at `position`. One that is too long comes cut short."""
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         file.seek(position)
-        while rest := text := file.readline(LONGEST_LINE + 1):
-            number += 1
+        while text := file.readline(LONGEST_LINE + 1):
+            number, rest = number + 1, text
             while rest and not rest.endswith("\n"):
                 rest = file.readline(LONGEST_LINE)
-            if not text.isspace():
+            if not text.isspace() or len(text) > LONGEST_LINE:
                 yield Line(number, text.removesuffix("\n"), file.tell())
 
 

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
-    except (CheckpointError, PlanError, ValueError, OSError, MemoryError, ImportError) as error:
+    except (CheckpointError, PlanError, ValueError, OSError, ImportError) as error:
         print(error, file=sys.stderr)
         return 1
     return 0

@@ -17,30 +17,30 @@ if TYPE_CHECKING:
 
 # Each flag is the argument of the same name. One that is not given is left to its default there.
 _SAMPLING: dict[str, dict[str, Any]] = {
-    "max_tokens": dict(type=int, metavar="N", help="default: 1024"),
-    "temperature": dict(type=float, metavar="T", help="0 is greedy"),
-    "top_k": dict(type=int, metavar="K"),
-    "top_p": dict(type=float, metavar="P"),
-    "min_p": dict(type=float, metavar="P"),
-    "seed": dict(type=int),
-    "repetition_penalty": dict(type=float, metavar="X"),
-    "presence_penalty": dict(type=float, metavar="X"),
-    "frequency_penalty": dict(type=float, metavar="X"),
-    "stop": dict(action="append", metavar="TEXT", help="may be given several times"),
-    "ignore_eos": dict(action="store_true"),
-    "logprobs": dict(type=int, metavar="N", help="in an output file: each token's, and those of the N likeliest"),
-    "json_schema": dict(metavar="JSON", help="answer in JSON of this schema"),
-    "regex": dict(help="answer in text that matches"),
+    "max_tokens": {"type": int, "metavar": "N", "help": "default: 1024"},
+    "temperature": {"type": float, "metavar": "T", "help": "0 is greedy"},
+    "top_k": {"type": int, "metavar": "K"},
+    "top_p": {"type": float, "metavar": "P"},
+    "min_p": {"type": float, "metavar": "P"},
+    "seed": {"type": int},
+    "repetition_penalty": {"type": float, "metavar": "X"},
+    "presence_penalty": {"type": float, "metavar": "X"},
+    "frequency_penalty": {"type": float, "metavar": "X"},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "may be given several times"},
+    "ignore_eos": {"action": "store_true"},
+    "logprobs": {"type": int, "metavar": "N", "help": "in an output file: each token's, and those of the N likeliest"},
+    "json_schema": {"metavar": "JSON", "help": "answer in JSON of this schema"},
+    "regex": {"help": "answer in text that matches"},
 }
 _ENGINE: dict[str, dict[str, Any]] = {
-    "device": dict(help="auto, cpu, cuda or cuda:N"),
-    "plans": dict(metavar="DIR", help="a bundle: nothing is compiled or written (default: $MIRGEMM_PLANS)"),
-    "max_model_len": dict(type=positive_integer, metavar="N", help="tokens of one prompt and its answer"),
-    "max_num_seqs": dict(type=positive_integer, metavar="N", help="sequences in one step"),
-    "max_num_batched_tokens": dict(type=positive_integer, metavar="N", help="tokens in one step"),
-    "kv_cache_tokens": dict(type=positive_integer, metavar="N", help="default: what the memory has room for"),
-    "gpu_memory_utilization": dict(type=float, metavar="SHARE", help="default: 0.9"),
-    "enable_prefix_caching": dict(action=argparse.BooleanOptionalAction, help="default: on"),
+    "device": {"help": "auto, cpu, cuda or cuda:N"},
+    "plans": {"metavar": "DIR", "help": "a bundle: nothing is compiled or written (default: $MIRGEMM_PLANS)"},
+    "max_model_len": {"type": positive_integer, "metavar": "N", "help": "tokens of one prompt and its answer"},
+    "max_num_seqs": {"type": positive_integer, "metavar": "N", "help": "sequences in one step"},
+    "max_num_batched_tokens": {"type": positive_integer, "metavar": "N", "help": "tokens in one step"},
+    "kv_cache_tokens": {"type": positive_integer, "metavar": "N", "help": "default: what the memory has room for"},
+    "gpu_memory_utilization": {"type": float, "metavar": "SHARE", "help": "default: 0.9"},
+    "enable_prefix_caching": {"action": argparse.BooleanOptionalAction, "help": "default: on"},
 }
 
 
@@ -68,6 +68,8 @@ def run(args: argparse.Namespace) -> None:
     if args.input and args.prompts:
         raise ValueError("Give prompts or --input, not both.")
     prompts = [] if args.input else args.prompts or [_piped_prompt()]
+    if "" in prompts:
+        raise ValueError("The prompt is empty.")
     options = {"revision": args.revision, **vars(model_options(args)), **_given(args, _ENGINE)}
     if args.input:
         return _answer_file(args, sampling, options)

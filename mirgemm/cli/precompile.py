@@ -1,4 +1,4 @@
-"""Build a bundle of every binary that a model can reach. It needs no GPU and no weights, and adds only what is missing."""
+"""Build a bundle of every binary that a model can reach. It needs no GPU or weights, and adds what is missing."""
 
 import argparse
 import sys
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"{args.out} has the {len(kernels)} binaries of {args.model} for {', '.join(archs)}; {len(added)} are new.")
     if untried := [arch for arch in archs if not TARGETS[arch].has_been_run]:
         print(
-            f"Kernels for {' and '.join(untried)} have been compiled and inspected, but never run by mirgemm's authors. "
+            f"Kernels for {' and '.join(untried)} have been compiled and inspected, but never run by their authors. "
             "`mirgemm plans selftest` checks them on such a GPU.",
             file=sys.stderr,
         )

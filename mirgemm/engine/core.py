@@ -76,7 +76,7 @@ class Engine:
         self._arrivals.extend(requests)
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        """Never waits: the garbage collector calls this for a dropped stream, from any thread and even within a step."""
+        """Never waits: the garbage collector calls this for a dropped stream, from any thread, even within a step."""
         for request in requests:
             request.finished = True
         if self._lock.acquire(blocking=False):

@@ -87,7 +87,7 @@ class Scheduler(Generic[S]):
 
     def _admit_waiting(self, chunks: list[Chunk[S]]) -> None:
         budget = self.max_tokens - sum(chunk.end - chunk.start for chunk in chunks)
-        # A page can be shared only from the step after the one that fills it. Waiting for that beats computing it twice.
+        # A page can be shared only from the step after the one that fills it. Waiting beats computing it twice.
         filling = {key for chunk in chunks if chunk.end - chunk.start > 1 for key in self._filled_by(chunk)}
         deferred: list[S] = []
         while self.waiting and budget and len(self.running) + len(deferred) < self.max_sequences:

@@ -1,4 +1,4 @@
-"""A model for lm-evaluation-harness. `python -m mirgemm.integrations.lm_eval` is its command, with `--model mirgemm`."""
+"""A model for lm-evaluation-harness. Run as a module, this is the harness's command, with `--model mirgemm`."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence

@@ -44,20 +44,21 @@ class Brackets:
         ends_prompt = last is not None and tokenizer.decode(tail[last + 1 :]).strip() in ("", label.strip())
         self.answering = not (last is not None and ends_prompt and tail[last] == opening)
         self.opener = None if ends_prompt else opening
-        self._blank = not ends_prompt  # whether blank tokens are passed over: the template's own, around the brackets
+        self._just_closed = False
 
     def is_answer(self, token: int) -> bool:
         if not self.answering:
-            self.answering = self._blank = token == self._closing
+            self.answering = self._just_closed = token == self._closing
             if not self.answering:
                 self._thoughts.append(token)
             return False
         if token == self.opener:
             self.answering, self.opener = False, None
             return False
-        if self._blank and self._tokenizer.decode([token]).isspace():
+        # Line breaks around the brackets are layout.
+        if (self.opener is not None or self._just_closed) and set(self._tokenizer.decode([token])) == {"\n"}:
             return False
-        self._blank, self.opener = False, None
+        self._just_closed, self.opener = False, None
         return True
 
     def reasoning(self) -> str | None:

@@ -18,21 +18,21 @@ from mirgemm.engine.kernels.score import score
 from mirgemm.engine.kernels.unpack import BatchBuffers, unpack
 
 POLICIES = [
-    dict(temperature=0),
-    dict(temperature=1e-9, top_k=5),
+    {"temperature": 0},
+    {"temperature": 1e-9, "top_k": 5},
     {},
-    dict(temperature=0.3),
-    dict(temperature=1e300),
-    dict(top_k=1),
-    dict(top_k=50),
-    dict(top_k=4500),
-    dict(top_k=10**9),
-    dict(top_p=1e-9),
-    dict(top_p=0.6, temperature=0.7),
-    dict(top_p=0.9, top_k=200, temperature=1.5),
-    dict(min_p=0.05, temperature=2),
-    dict(min_p=1.0),
-    dict(top_k=300, top_p=0.95, min_p=0.02),
+    {"temperature": 0.3},
+    {"temperature": 1e300},
+    {"top_k": 1},
+    {"top_k": 50},
+    {"top_k": 4500},
+    {"top_k": 10**9},
+    {"top_p": 1e-9},
+    {"top_p": 0.6, "temperature": 0.7},
+    {"top_p": 0.9, "top_k": 200, "temperature": 1.5},
+    {"min_p": 0.05, "temperature": 2},
+    {"min_p": 1.0},
+    {"top_k": 300, "top_p": 0.95, "min_p": 0.02},
 ]
 
 
@@ -87,7 +87,7 @@ def test_cutoffs_and_draws_match_their_definitions(kernels, device, vocab_size, 
     assert drawn(draw, *on_device, None) == drawn(draw.definition, logits, policies, None)
 
 
-@pytest.mark.parametrize("policy", [dict(temperature=0), dict(top_k=20, top_p=0.9, min_p=0.01)])
+@pytest.mark.parametrize("policy", [{"temperature": 0}, {"top_k": 20, "top_p": 0.9, "min_p": 0.01}])
 def test_infinite_and_nan_logits(kernels, device, policy):
     logits, policies = odd_logits(2500), packed([policy] * 6, 2500)
     limits = cutoffs(logits.to(device), policies.to(device))
@@ -112,14 +112,14 @@ def test_the_kept_sets_are_those_of_transformers():
 
 def test_ties_at_a_boundary_are_all_kept():
     logits = torch.tensor([[3.0, 2, 2, 2, 1]] * 2)
-    assert cutoffs(logits, packed([dict(top_k=2), dict(top_p=0.5)], 5)).tolist() == [2, 2]
+    assert cutoffs(logits, packed([{"top_k": 2}, {"top_p": 0.5}], 5)).tolist() == [2, 2]
 
 
 def test_draws_follow_the_distribution_across_blocks(device):
     tokens, probabilities, rows = [3, 900, 2047, 2048, 4200], torch.tensor([0.35, 0.05, 0.1, 0.3, 0.2]), 1500
     logits = torch.full((rows, 4201), -math.inf)
     logits[:, tokens] = probabilities.log() * 0.5
-    results = drawn(draw, logits.to(device), packed([dict(temperature=0.5)] * rows, 4201).to(device), None)
+    results = drawn(draw, logits.to(device), packed([{"temperature": 0.5}] * rows, 4201).to(device), None)
     for token, p in zip(tokens, probabilities.tolist(), strict=True):
         assert abs(results.count(token) - rows * p) < 4 * math.sqrt(rows * p * (1 - p))
 

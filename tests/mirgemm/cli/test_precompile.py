@@ -1,0 +1,113 @@
+"""`mirgemm precompile` and `mirgemm plans`. Without a GPU, a stand-in takes the compilers' place."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from engine_support import ROOT
+
+from cutlass_plans.binaries import store
+from cutlass_plans.binaries.kernel import Binary
+
+
+@pytest.fixture
+def precompile(command, checkpoints, tmp_path, monkeypatch):
+    def stand_in(kernels, jobs=None):
+        return {kernel: Binary(kernel.name.encode() * 9, kernel.name, 32, 0, 8, 0) for kernel in kernels}
+
+    monkeypatch.setattr(store, "_from_cache", stand_in)
+    monkeypatch.setattr(store, "_fetched", {})
+
+    def run(name, *options):
+        (tmp_path / name).mkdir(exist_ok=True)
+        shutil.copyfile(checkpoints / name / "config.json", tmp_path / name / "config.json")
+        status, out, errors = command("precompile", tmp_path / name, "--out", tmp_path / "bundle", *options)
+        assert status == 0, errors
+        return int(out.split()[-3]), errors
+
+    return run
+
+
+def run_without_compilers(script, **environment):
+    """The last line that `script` prints, in a process that can neither import a compiler nor start one."""
+    guard = """
+import subprocess, sys
+class NoCompilers:
+    def find_spec(self, name, *_):
+        assert name not in ("triton", "torch._dynamo", "cutlass_library", "transformers"), name
+import torch
+sys.meta_path.insert(0, NoCompilers())
+subprocess.run = None
+"""
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.check_output([sys.executable, "-c", guard + script], cwd=ROOT, env=environment, text=True)
+
+
+def test_a_second_run_or_model_adds_only_what_is_missing(precompile):
+    first, _ = precompile("llama-bf16", "--arch", "sm_90a")
+    assert first > 7 and precompile("llama-bf16", "--arch", "90")[0] == 0
+    assert 0 < precompile("llama-bf16", "--arch", "sm_90a", "--quantize", "nvfp4")[0] < first
+    assert precompile("gptoss-mxfp4", "--arch", "sm_90a")[0] > 0
+
+
+def test_several_targets_and_the_word_on_blackwell(precompile, tmp_path):
+    _, errors = precompile("qwen3-nvfp4-ct", "--arch", "sm_100a", "--arch", "sm_120a", "sm_90a")
+    records = json.loads((tmp_path / "bundle/mirgemm-bundle.json").read_text())["kernels"]
+    assert {key.partition("/")[0] for key in records} == {"sm_90a", "sm_100a", "sm_120a"} and "never run" in errors
+
+
+def test_an_unknown_target(command, talker, tmp_path):
+    status, _, errors = command("precompile", talker, "--arch", "sm_80", "--out", tmp_path / "bundle")
+    assert status == 1 and "sm_90a" in errors and not (tmp_path / "bundle").exists()
+
+
+def test_list_verify_mend_and_clear(precompile, command, tmp_path):
+    count, bundle = precompile("llama-bf16", "--arch", "sm_90a")[0], tmp_path / "bundle"
+    assert f"{count} binaries" in command("plans", "list", bundle)[1] and command("plans", "verify", bundle)[0] == 0
+    for file in max(bundle.iterdir(), key=os.path.getsize), max(bundle.glob("*.cubin"), key=os.path.getsize):
+        content = bytearray(file.read_bytes())
+        content[len(content) // 2] ^= 1
+        file.write_bytes(content)
+        status, _, errors = command("plans", "verify", bundle)
+        assert status == 1 and file.name in errors
+        assert precompile("llama-bf16", "--arch", "sm_90a")[0] and command("plans", "verify", bundle)[0] == 0
+    (bundle / "notes.txt").touch()
+    assert command("plans", "clear", bundle)[0] == 0 and os.listdir(bundle) == ["notes.txt"]
+
+
+def test_a_bundle_from_the_configs_serves_the_checkpoint_without_a_compiler(precompile, checkpoints, tmp_path):
+    names = "gptoss-mxfp4", "qwen3-nvfp4-ct", "llama-gptq-actorder"
+    for name in names:
+        precompile(name, "--arch", "sm_90a")
+    script = f"""
+from mirgemm.llm import Checkpoint, Options, all_kernels, preload
+for folder in {[str(checkpoints / name) for name in names]}:
+    preload(all_kernels(Checkpoint.open(folder), Options(), "sm_90a"))
+print("loaded")
+"""
+    assert (
+        run_without_compilers(script, MIRGEMM_PLANS=tmp_path / "bundle", MIRGEMM_CACHE_DIR=tmp_path / "c") == "loaded\n"
+    )
+    assert not (tmp_path / "c").exists()
+
+
+@pytest.mark.gpu
+def test_generating_from_a_bundle(command, checkpoints, tmp_path):
+    from cutlass_plans.launch import device_arch
+
+    model, bundle = checkpoints / "gptoss-mxfp4", tmp_path / "bundle"
+    assert command("precompile", model, "--arch", device_arch(0), "--out", bundle)[0] == 0
+    script = f"""
+from mirgemm import LLM, SamplingParams
+llm = LLM({str(model)!r}, device="cuda", plans={str(bundle)!r}, kv_cache_tokens=1 << 16, enable_prefix_caching=False)
+params = SamplingParams(max_tokens=3, ignore_eos=True, top_p=0.9, logprobs=1, repetition_penalty=1.1)
+cases = [(1, length) for length in (1, 9, 17, 40, 100, 300, 1000, 4000)] + [(8, 5), (20, 50), (64, 200)]
+print(sum(len(each.token_ids) for rows, length in cases for each in llm.generate([[5] * length] * rows, params)))
+"""
+    assert run_without_compilers(script, MIRGEMM_CACHE_DIR=tmp_path / "cache", PATH="") == "300\n"
+    assert not (tmp_path / "cache").exists()
+    status, _, errors = command("generate", checkpoints / "llama-gptq", "a", "--plans", bundle)
+    assert status == 1 and "is missing" in errors and "mirgemm precompile" in errors
