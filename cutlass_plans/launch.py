@@ -70,6 +70,7 @@ class Function:
                 (attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes),
                 # Kernels that divide L1 and shared memory differently cannot overlap on a multiprocessor.
                 (attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+                (attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
             ):
                 checked(driver.cuFuncSetAttribute(self._handle, attribute, value), loading)
 

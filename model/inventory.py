@@ -9,9 +9,8 @@ from cutlass_plans.packing import Form
 from .architectures import FeedForwardDescription, parts
 from .architectures.parts import Matrix
 from .checkpoint import PLAIN, Checkpoint
-from .kernels.attention import attend_kernels
+from .kernels.decode import attention_kernels
 from .kernels.inputs import input_kernel
-from .kernels.rope import rope_kernels
 from .kernels.routing import routing_kernels
 from .kernels.rows import add_normed_kernels, embed_kernels, soft_cap_kernels
 from .layers.building import Outline, projection_kernels
@@ -49,7 +48,7 @@ def decoder_kernels(checkpoint: Checkpoint, options: Options, arch: str) -> list
         kernels += soft_cap_kernels(arch)
     for layer, names in zip(description.layers, parts.layers(description), strict=True):
         kernels += projection(names.qkv, norm=True) + projection([names.out])
-        kernels += rope_kernels(layer.attention, arch) + attend_kernels(layer.attention, arch, deterministic, True)
+        kernels += attention_kernels(layer.attention, arch, deterministic)
         kernels += projection(names.gate_up, not names.router, gate_of(layer.feed_forward)) + projection([names.down])
         if names.router and (routing := layer.feed_forward.routing):
             kernels += [input_kernel(hidden, arch, norm=True), *projection([names.router])]

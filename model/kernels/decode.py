@@ -6,33 +6,47 @@ from pathlib import Path
 from torch import Tensor
 
 from cutlass_plans.binaries.cuda_kernel import CudaKernel
+from cutlass_plans.binaries.kernel import Kernel
 from cutlass_plans.launch import Function, load
 from cutlass_plans.selection import Card
 from mirgemm.model.architectures.description import AttentionDescription
-from mirgemm.model.kernels.attention import define_attention
+from mirgemm.model.kernels.attention import attend, attend_kernels
+from mirgemm.model.kernels.dispatch import arch_of, defined_by
 from mirgemm.model.kernels.heads import Context, Heads
-from mirgemm.model.kernels.rope import rotate_and_store
+from mirgemm.model.kernels.rope import rope_kernels, rotate_and_store
 
-MAX_ROWS = 65535  # the grid's limit
-
+_MAX_ROWS = 65535  # the grid's limit
 _PARAMS = ("12P4qi3f",)  # of csrc/decode_params.cuh
-_BLOCKS = {64: 3, 128: 2, 256: 1}  # on a multiprocessor, by head size: a warp holds a page in its registers
+_BLOCKS = {64: 2, 128: 2, 256: 1}  # on a multiprocessor, by head size: a warp holds a page in its registers
 _WARPS = 8
 _MAX_SPLIT = 16
 _PREFETCH = 1
 
 
-def has_decode_kernel(description: AttentionDescription, arch: str) -> bool:
-    """Other targets keep to the Triton kernels, which need no large clusters."""
-    return description.head_dim in _BLOCKS and arch == "sm_90a"
+def store_and_attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, deterministic: bool) -> Tensor:
+    """All between the projections, in as few launches as the batch allows."""
+    if context.is_decode and len(q) <= _MAX_ROWS and _is_fused(heads.description, arch_of(q), deterministic):
+        return attend_decode(q, k, v, heads, context)
+    return attend(rotate_and_store(q, k, v, heads, context), heads, context, deterministic)
 
 
-def define_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
-    return define_attention(rotate_and_store.definition(q, k, v, heads, context), heads, context)
+def attention_kernels(description: AttentionDescription, arch: str, deterministic: bool) -> list[Kernel]:
+    fused = _is_fused(description, arch, deterministic)
+    kernels = rope_kernels(description, arch) + attend_kernels(description, arch, deterministic, decode=not fused)
+    return [*kernels, decode_kernel(description, arch)] if fused else kernels
 
 
+def _is_fused(description: AttentionDescription, arch: str, deterministic: bool) -> bool:
+    """Its order of summation is not that of prefill, and its clusters are larger than other targets promise."""
+    return description.head_dim in _BLOCKS and arch == "sm_90a" and not deterministic
+
+
+def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
+    return attend.definition(rotate_and_store.definition(q, k, v, heads, context), heads, context)
+
+
+@defined_by(_definition, interpretable=False)
 def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
-    """`attend` of `rotate_and_store`, for a batch of one row for each sequence."""
     description, rows, out = heads.description, q.shape[0], q.new_empty(q.shape)
     function, clusters, room = _loaded(description, q.get_device())
     split = min(1 << max(room // (rows * clusters), 1).bit_length() - 1, _MAX_SPLIT)
@@ -79,4 +93,4 @@ def _loaded(description: AttentionDescription, device: int) -> tuple[Function, i
     card = Card.of(device)
     kernel = decode_kernel(description, card.arch)
     clusters = description.heads // _heads_of_a_block(description)
-    return load(kernel, device, _PARAMS), clusters, card.multiprocessors * min(kernel.blocks, 2)
+    return load(kernel, device, _PARAMS), clusters, card.multiprocessors * kernel.blocks

@@ -16,19 +16,22 @@ Result = TypeVar("Result")
 class Operation(Generic[Arguments, Result]):
     """Runs `kernel` if its first argument is on a GPU, else the plain PyTorch `definition` of the same result."""
 
-    def __init__(self, definition: Callable[Arguments, Result], kernel: Callable[Arguments, Result]) -> None:
-        self.definition, self.kernel = definition, kernel
+    def __init__(
+        self, definition: Callable[Arguments, Result], kernel: Callable[Arguments, Result], interpretable: bool
+    ) -> None:
+        self.definition, self.kernel, self._interpretable = definition, kernel, interpretable
 
     def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         first: Any = arguments[0]
-        return (self.kernel if first.is_cuda or is_interpreted() else self.definition)(*arguments, **keywords)
+        launches = first.is_cuda or (self._interpretable and is_interpreted())
+        return (self.kernel if launches else self.definition)(*arguments, **keywords)
 
 
 def defined_by(
-    definition: Callable[Arguments, Result],
+    definition: Callable[Arguments, Result], interpretable: bool = True
 ) -> Callable[[Callable[Arguments, Result]], Operation[Arguments, Result]]:
-    """Decorates the function that launches a kernel."""
-    return lambda kernel: Operation(definition, kernel)
+    """Decorates the function that launches a kernel. Only Triton's kernels can be interpreted."""
+    return lambda kernel: Operation(definition, kernel, interpretable)
 
 
 def arch_of(tensor: Tensor) -> str:

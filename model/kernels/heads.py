@@ -11,7 +11,6 @@ from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.batch import Batch
 
 LOG2_E = math.log2(math.e)  # the kernels' softmax is in base 2
-COUNTERS = 4096
 _NO_WINDOW = 1 << 30
 
 
@@ -25,7 +24,6 @@ class Heads:
     q_weight: Tensor | None  # the weights of the Q and K norms
     k_weight: Tensor | None
     eps: float
-    counters: Tensor  # int32: the blocks of a launch count on them, and leave them at zero
 
     @staticmethod
     def of(
@@ -38,8 +36,7 @@ class Heads:
     ) -> "Heads":
         frequencies = torch.tensor(description.rope.frequencies, dtype=torch.float32, device=device)
         sinks = torch.full((description.heads,), -math.inf) if sinks is None else sinks.float() * LOG2_E
-        counters = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
-        return Heads(description, frequencies, sinks.to(device), q_weight, k_weight, eps, counters)
+        return Heads(description, frequencies, sinks.to(device), q_weight, k_weight, eps)
 
     @property
     def window(self) -> int:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..kernels.attention import attend
+from ..kernels.decode import store_and_attend
 from ..kernels.heads import Context, Heads
-from ..kernels.rope import rotate_and_store
 from ..kernels.rows import Norm
 from .projection import Projection
 from .residual import Residual
@@ -21,6 +20,5 @@ class Attention:
     deterministic: bool
 
     def __call__(self, hidden: Tensor, context: Context) -> Tensor:
-        projected = self.qkv.each(hidden, self.norm)
-        q = rotate_and_store(projected[0], projected[1], projected[-1], self.heads, context)
-        return self.out(hidden, attend(q, self.heads, context, self.deterministic))
+        q, k, *v = self.qkv.each(hidden, self.norm)
+        return self.out(hidden, store_and_attend(q, k, v[0] if v else k, self.heads, context, self.deterministic))

@@ -10,12 +10,12 @@
 namespace mirgemm {
 
 // `part(i)` is the i-th of `count` partial results. The first pass finds their peak, so that the second has no chain.
-template <int MOST, class Part> __device__ Partial merge(int count, Part part) {
+template <int MOST, class Part>
+__device__ Partial merge(int count, Part part) {
   Partial all{{}, NO_PEAK, 0};
 #pragma unroll
   for (int i = 0; i < MOST; ++i)
-    if (i < count)
-      all.peak = fmaxf(all.peak, part(i).peak);
+    if (i < count) all.peak = fmaxf(all.peak, part(i).peak);
 #pragma unroll
   for (int i = 0; i < MOST; ++i)
     if (i < count) {
@@ -27,12 +27,13 @@ template <int MOST, class Part> __device__ Partial merge(int count, Part part) {
 }
 
 // Merges the warps' results, and then the blocks', of which each takes an equal share of the features.
-template <class C> __device__ void finish(Shared<C> &shared, const float *sinks, bf16 *out) {
+template <class C>
+__device__ void finish(Shared<C>& shared, const float* sinks, bf16* out) {
   constexpr int PAIRS = C::HEADS * C::DIM / 2, THREADS = 32 * C::WARPS;
   const int split = gridDim.x, share = PAIRS / split;
-  const auto write = [&](int pair, const Partial &all) { // the sink joins the denominator here, and so only once
+  const auto write = [&](int pair, const Partial& all) {  // the sink joins the denominator here, and so only once
     const float factor = all.total > 0 ? __fdividef(1, all.total + exp2f(sinks[pair / (C::DIM / 2)] - all.peak)) : 0;
-    reinterpret_cast<__nv_bfloat162 *>(out)[pair] = __floats2bfloat162_rn(all.values.x * factor, all.values.y * factor);
+    reinterpret_cast<__nv_bfloat162*>(out)[pair] = __floats2bfloat162_rn(all.values.x * factor, all.values.y * factor);
   };
   for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) {
     const int head = pair / (C::DIM / 2);
@@ -42,24 +43,24 @@ template <class C> __device__ void finish(Shared<C> &shared, const float *sinks,
     if (split == 1) {
       write(pair, block);
     } else {
-      void *owners = __cluster_map_shared_rank(shared.from_blocks, pair / share);
-      static_cast<Partial *>(owners)[blockIdx.x * share + pair % share] = block;
+      void* owners = __cluster_map_shared_rank(shared.from_blocks, pair / share);
+      static_cast<Partial*>(owners)[blockIdx.x * share + pair % share] = block;
     }
   }
-  if (split == 1)
-    return;
+  if (split == 1) return;
   cute::cluster_sync();
   for (int i = threadIdx.x; i < share; i += THREADS)
     write(blockIdx.x * share + i, merge<C::MAX_SPLIT>(split, [&](int b) { return shared.from_blocks[b * share + i]; }));
 }
 
-template <class C> __device__ void attend_decode(const Params &p) {
+template <class C>
+__device__ void attend_decode(const Params& p) {
   extern __shared__ __align__(16) char bytes[];
-  auto &shared = *reinterpret_cast<Shared<C> *>(bytes);
+  auto& shared = *reinterpret_cast<Shared<C>*>(bytes);
   static_assert(sizeof(shared) <= C::SHARED_BYTES);
   constexpr int PAGE_ELEMENTS = 2 * PAGE * C::DIM;
   asm volatile("griddepcontrol.launch_dependents;");
-  if (gridDim.x > 1) // a block may be written to only once it has started
+  if (gridDim.x > 1)  // a block may be written to only once it has started
     cute::cluster_arrive_relaxed();
 
   const int first_head = blockIdx.y * C::HEADS, kv_head = first_head / C::GROUP, stride = gridDim.x * C::WARPS;
@@ -73,7 +74,7 @@ template <class C> __device__ void attend_decode(const Params &p) {
   int id = id_of(index), next_id = id_of(index + stride), later_id = id_of(index + 2 * stride);
   typename Softmax<C>::Keys keys;
   typename Softmax<C>::Values values;
-  const auto prefetch = [&](int id) { // L1 is too small for enough loads in flight to cover the way to memory
+  const auto prefetch = [&](int id) {  // L1 is too small for enough loads in flight to cover the way to memory
     if (id >= 0 && lane() == 0 && C::PREFETCH)
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(page_at(id)), "n"(2 * PAGE_ELEMENTS));
   };
@@ -81,16 +82,15 @@ template <class C> __device__ void attend_decode(const Params &p) {
   values.load(page_at(id), slots_before(position, index));
   prefetch(next_id);
   const NewToken<C> token(p, position);
-  if (gridDim.x > 1)
-    cute::cluster_wait();
+  if (gridDim.x > 1) cute::cluster_wait();
 
   asm volatile("griddepcontrol.wait;" ::: "memory");
   const bf16 *k = p.k + row * p.k_stride + kv_head * C::DIM, *v = p.v + row * p.v_stride + kv_head * C::DIM;
   token.prepare(p, p.q + row * p.q_stride + first_head * C::DIM, k, v, shared);
   __syncthreads();
   if (const int i = 8 * threadIdx.x; i < 2 * C::DIM && slot >= 0 && blockIdx.x == 0 && first_head % C::GROUP == 0) {
-    bf16 *to = page_at(slot / PAGE) + (i / C::DIM * PAGE + slot % PAGE) * C::DIM + i % C::DIM;
-    *reinterpret_cast<uint4 *>(to) = *reinterpret_cast<const uint4 *>(&shared.vectors[token.KEY][0] + i);
+    bf16* to = page_at(slot / PAGE) + (i / C::DIM * PAGE + slot % PAGE) * C::DIM + i % C::DIM;
+    *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(&shared.vectors[token.KEY][0] + i);
   }
 
   Softmax<C> softmax;
@@ -98,12 +98,10 @@ template <class C> __device__ void attend_decode(const Params &p) {
   for (; index * PAGE < length; index += stride) {
     const bool last = index == position / PAGE;
     id = next_id, next_id = later_id, later_id = id_of(index + 3 * stride);
-    if (last)
-      keys.insert(position % PAGE, shared.vectors[token.KEY]);
+    if (last) keys.insert(position % PAGE, shared.vectors[token.KEY]);
     softmax.score(keys, shared, slots_before(length, index), p.scale);
     keys.load(page_at(id), slots_before(position, index + stride));
-    if (last)
-      values.insert(position % PAGE, shared.vectors[token.VALUE]);
+    if (last) values.insert(position % PAGE, shared.vectors[token.VALUE]);
     softmax.add(values);
     values.load(page_at(id), slots_before(position, index + stride));
     prefetch(next_id);
@@ -113,4 +111,4 @@ template <class C> __device__ void attend_decode(const Params &p) {
   finish(shared, p.sinks + first_head, p.out + (row * C::KV_HEADS * C::GROUP + first_head) * C::DIM);
 }
 
-} // namespace mirgemm
+}  // namespace mirgemm

@@ -19,7 +19,7 @@ struct Params {
 };
 
 constexpr int PAGE = 16;
-constexpr float NO_PEAK = -1e30f; // finite, so that two of them subtract to 0
+constexpr float NO_PEAK = -1e30f;  // finite, so that two of them subtract to 0
 
 // A softmax over some keys, for two features: the weighted values, the largest score, and the sum of 2^(score - peak).
 struct alignas(16) Partial {
@@ -27,14 +27,15 @@ struct alignas(16) Partial {
   float peak, total;
 };
 
-template <class C> struct Shared {
-  alignas(16) bf16 vectors[C::HEADS + 2][C::DIM]; // the queries, then the new key and value
+template <class C>
+struct Shared {
+  alignas(16) bf16 vectors[C::HEADS + 2][C::DIM];  // the queries, then the new key and value
   Partial from_blocks[C::HEADS * C::DIM / 2];
-  float2 values[C::WARPS][C::HEADS][C::DIM / 2 + 1]; // the padding spreads the heads over the banks
-  float2 weights[C::WARPS][C::HEADS];                // peak and total
+  float2 values[C::WARPS][C::HEADS][C::DIM / 2 + 1];  // the padding spreads the heads over the banks
+  float2 weights[C::WARPS][C::HEADS];                 // peak and total
 };
 
 __device__ inline int lane() { return threadIdx.x % 32; }
 __device__ inline int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-} // namespace mirgemm
+}  // namespace mirgemm

@@ -5,14 +5,15 @@
 
 namespace mirgemm {
 
-template <class C> struct NewToken {
+template <class C>
+struct NewToken {
   static constexpr int PAIRS = C::DIM / 64, ROUNDS = (C::HEADS + 2 + C::WARPS - 1) / C::WARPS;
   static constexpr int KEY = C::HEADS, VALUE = C::HEADS + 1;
 
   float cos[PAIRS], sin[PAIRS];
 
   // Needs nothing from the kernel ahead.
-  __device__ NewToken(const Params &p, int position) {
+  __device__ NewToken(const Params& p, int position) {
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) {
       cos[i] = 1, sin[i] = 0;
@@ -25,13 +26,13 @@ template <class C> struct NewToken {
     }
   }
 
-  __device__ void prepare(const Params &p, const bf16 *q, const bf16 *k, const bf16 *v, Shared<C> &shared) const {
+  __device__ void prepare(const Params& p, const bf16* q, const bf16* k, const bf16* v, Shared<C>& shared) const {
     float2 x[ROUNDS][PAIRS], weights[ROUNDS][PAIRS];
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const int vector = min(round * C::WARPS + warp(), VALUE);
-      const bf16 *from = vector < KEY ? q + vector * C::DIM : vector == KEY ? k : v;
-      const float *weight = vector < KEY ? p.q_weight : p.k_weight;
+      const bf16* from = vector < KEY ? q + vector * C::DIM : vector == KEY ? k : v;
+      const float* weight = vector < KEY ? p.q_weight : p.k_weight;
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) {
         const int2 at = features(i);
@@ -42,8 +43,7 @@ template <class C> struct NewToken {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const int vector = round * C::WARPS + warp();
-      if (vector > VALUE)
-        break;
+      if (vector > VALUE) break;
       const float factor = (vector == VALUE ? C::VALUE_NORM : C::QK_NORM) ? inverse_rms(x[round], p.eps) : 1;
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) {
@@ -55,7 +55,7 @@ template <class C> struct NewToken {
     }
   }
 
-private:
+ private:
   // The features that stay are paired too, and turn by no angle.
   __device__ static int2 features(int i) {
     const int pair = 32 * i + lane();
@@ -65,13 +65,11 @@ private:
   __device__ static float inverse_rms(const float2 (&x)[PAIRS], float eps) {
     float squares = 0;
 #pragma unroll
-    for (const float2 &pair : x)
-      squares += pair.x * pair.x + pair.y * pair.y;
+    for (const float2& pair : x) squares += pair.x * pair.x + pair.y * pair.y;
 #pragma unroll
-    for (int distance = 16; distance; distance /= 2)
-      squares += __shfl_xor_sync(~0u, squares, distance);
+    for (int distance = 16; distance; distance /= 2) squares += __shfl_xor_sync(~0u, squares, distance);
     return rsqrtf(squares / C::DIM + eps);
   }
 };
 
-} // namespace mirgemm
+}  // namespace mirgemm

@@ -19,12 +19,14 @@ struct Slots {
   __device__ bool has(int slot) const { return slot >= begin && slot < end; }
 };
 
-__device__ inline void mma(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+__device__ inline void mma(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
+                           uint32_t b1) {
   cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(d[0], d[1], d[2], d[3], a0, a1, a2, a3, b0, b1, d[0], d[1], d[2], d[3]);
 }
 
 // A lane's share of a page's keys or values.
-template <class C, bool VALUES> struct Half {
+template <class C, bool VALUES>
+struct Half {
   static constexpr int ROWS = VALUES ? 4 : 2, CHUNKS = C::DIM / (16 * ROWS);
 
   uint4 chunks[ROWS][CHUNKS];
@@ -32,39 +34,39 @@ template <class C, bool VALUES> struct Half {
   __device__ static int slot(int row) { return VALUES ? lane() % 4 * 2 + row % 2 + row / 2 * 8 : lane() / 4 + 8 * row; }
   __device__ static int feature(int chunk) { return 16 * ROWS * chunk + 8 * (VALUES ? lane() / 4 : lane() % 4); }
 
-  __device__ void load(const bf16 *page, Slots stored) {
+  __device__ void load(const bf16* page, Slots stored) {
 #pragma unroll
     for (int row = 0; row < ROWS; ++row)
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c) {
-        const auto *from = reinterpret_cast<const uint4 *>(page + (VALUES * PAGE + slot(row)) * C::DIM + feature(c));
+        const auto* from = reinterpret_cast<const uint4*>(page + (VALUES * PAGE + slot(row)) * C::DIM + feature(c));
         chunks[row][c] = stored.has(slot(row)) ? __ldcs(from) : uint4{};
       }
   }
 
-  __device__ void insert(int into_slot, const bf16 *vector) {
+  __device__ void insert(int into_slot, const bf16* vector) {
 #pragma unroll
     for (int row = 0; row < ROWS; ++row)
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c)
-        if (slot(row) == into_slot)
-          chunks[row][c] = *reinterpret_cast<const uint4 *>(vector + feature(c));
+        if (slot(row) == into_slot) chunks[row][c] = *reinterpret_cast<const uint4*>(vector + feature(c));
   }
 };
 
-template <class C> struct Softmax {
+template <class C>
+struct Softmax {
   using Keys = Half<C, false>;
   using Values = Half<C, true>;
 
   float peak[2] = {NO_PEAK, NO_PEAK}, total[2] = {};
-  float sums[Values::CHUNKS][4][4] = {}; // [c][i]: features 64c + 8g + 2i and the next
-  uint32_t terms[2];                     // of the current page, as a B operand
+  float sums[Values::CHUNKS][4][4] = {};  // [c][i]: features 64c + 8g + 2i and the next
+  uint32_t terms[2];                      // of the current page, as a B operand
 
-  __device__ void score(const Keys &keys, const Shared<C> &shared, Slots visible, float scale) {
+  __device__ void score(const Keys& keys, const Shared<C>& shared, Slots visible, float scale) {
     float scores[4] = {};
 #pragma unroll
     for (int c = 0; c < Keys::CHUNKS; ++c) {
-      const uint4 q = *reinterpret_cast<const uint4 *>(&shared.vectors[lane() / 4 % C::HEADS][Keys::feature(c)]);
+      const uint4 q = *reinterpret_cast<const uint4*>(&shared.vectors[lane() / 4 % C::HEADS][Keys::feature(c)]);
       const uint4 &low = keys.chunks[0][c], &high = keys.chunks[1][c];
       mma(scores, low.x, high.x, low.y, high.y, q.x, q.y);
       mma(scores, low.z, high.z, low.w, high.w, q.z, q.w);
@@ -90,12 +92,12 @@ template <class C> struct Softmax {
       const __nv_bfloat162 pair = __floats2bfloat162_rn(scores[2 * row], scores[2 * row + 1]);
       asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
                    : "=r"(terms[row])
-                   : "r"(reinterpret_cast<const uint32_t &>(pair)));
+                   : "r"(reinterpret_cast<const uint32_t&>(pair)));
     }
   }
 
   // A register must hold one feature of two slots, so two slots' words trade halves.
-  __device__ void add(const Values &values) {
+  __device__ void add(const Values& values) {
     constexpr uint32_t LOWS = 0x5410, HIGHS = 0x7632;
 #pragma unroll
     for (int c = 0; c < Values::CHUNKS; ++c)
@@ -108,16 +110,14 @@ template <class C> struct Softmax {
       }
   }
 
-  __device__ void share(Shared<C> &shared) {
+  __device__ void share(Shared<C>& shared) {
     const int mine = warp();
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
 #pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2)
-        total[j] += __shfl_xor_sync(~0u, total[j], distance);
+      for (int distance = 4; distance < 32; distance *= 2) total[j] += __shfl_xor_sync(~0u, total[j], distance);
       if (const int head = lane() % 4 * 2 + j; head < C::HEADS) {
-        if (lane() < 4)
-          shared.weights[mine][head] = {peak[j], total[j]};
+        if (lane() < 4) shared.weights[mine][head] = {peak[j], total[j]};
 #pragma unroll
         for (int i = 0; i < 4 * Values::CHUNKS; ++i)
           shared.values[mine][head][Values::feature(i / 4) / 2 + i % 4] = {sums[i / 4][i % 4][j],
@@ -127,4 +127,4 @@ template <class C> struct Softmax {
   }
 };
 
-} // namespace mirgemm
+}  // namespace mirgemm

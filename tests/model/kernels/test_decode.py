@@ -1,0 +1,53 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from model_support import batch_of, error
+
+from cutlass_plans.binaries.store import fetch
+from mirgemm.model.architectures import AttentionDescription, Rope
+from mirgemm.model.batch import PAGE_TOKENS, KVCache, PageGroup
+from mirgemm.model.kernels.decode import attend_decode, decode_kernel
+from mirgemm.model.kernels.heads import Context, Heads
+
+
+def rope(pairs, scale=1.0):
+    return Rope(tuple(1e4 ** -(pair / pairs) for pair in range(pairs)), scale)
+
+
+PLAIN = AttentionDescription(heads=8, kv_heads=2, head_dim=128, scale=0.2, rope=rope(64))
+CASES = {
+    "plain": PLAIN,
+    "window and sinks": replace(PLAIN, heads=16, head_dim=64, rope=rope(32, 1.3), window=70, sinks=True),
+    "norms": replace(PLAIN, heads=3, kv_heads=1, head_dim=256, rope=rope(40), qk_norm=True, value_norm=True),
+    "group of 14": replace(PLAIN, heads=28),
+}
+
+
+def test_it_compiles_with_no_spills():
+    assert fetch(decode_kernel(PLAIN, "sm_90a")).spill_bytes == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("description", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("lengths", [[9000], [1, 0, 16, 17, 530], list(range(0, 200, 5)), list(range(1, 200))], ids=len)
+def test_it_matches_its_definition_and_reads_only_stored_slots(description, lengths):
+    size, kv_heads, pages_each = description.head_dim, description.kv_heads, max(lengths) // PAGE_TOKENS + 1
+    sinks = torch.randn(description.heads) + 2 if description.sinks else None
+    weights = [torch.rand(size, device="cuda") + 0.5 if description.qk_norm else None for _ in range(2)]
+    heads = Heads.of(description, "cuda", sinks, *weights)
+    pages = KVCache([PageGroup(1, kv_heads, size)], [len(lengths) * pages_each], "cuda").pages[0][0].fill_(torch.nan)
+
+    firsts = [max(length - heads.window, 0) for length in lengths]
+    earlier = [(i, firsts[i], [0] * (length - 1 - firsts[i])) for i, length in enumerate(lengths) if length > 1]
+    slots = batch_of(earlier, "cuda", 1, pages_each).slots[0]
+    pages[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = pages.new_empty(len(slots), kv_heads, 2, size).normal_()
+    batch = batch_of([(i, n - 1, [0]) if n else None for i, n in enumerate(lengths)], "cuda", 1, pages_each)
+    widths = [description.heads * size, kv_heads * size, kv_heads * size]
+    qkv = torch.randn(len(lengths), sum(widths), device="cuda").bfloat16()
+    qkv[torch.tensor(lengths) == 0] = torch.nan
+
+    expected_pages = pages.clone()
+    expected = attend_decode.definition(*qkv.split(widths, 1), heads, Context.of(batch, 0, expected_pages))
+    assert error(attend_decode(*qkv.split(widths, 1), heads, Context.of(batch, 0, pages)), expected) < 4e-3
+    torch.testing.assert_close(pages, expected_pages, rtol=2**-7, atol=1e-4, equal_nan=True)
