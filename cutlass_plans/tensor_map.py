@@ -67,7 +67,7 @@ def _encode(
     """Axes run from the innermost, which has no stride. All is counted in elements."""
     with on_device(device):
         result = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType[_TYPES[element_bytes]],
+            getattr(driver.CUtensorMapDataType, _TYPES[element_bytes]),
             3,
             address,
             [driver.cuuint64_t(size) for size in sizes],
@@ -75,7 +75,7 @@ def _encode(
             [driver.cuuint32_t(size) for size in box],
             [driver.cuuint32_t(1)] * 3,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle[_SWIZZLES[swizzle]],
+            getattr(driver.CUtensorMapSwizzle, _SWIZZLES[swizzle]),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
