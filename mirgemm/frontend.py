@@ -30,7 +30,7 @@ class Frontend:
         self.vocab_size = checkpoint.description.vocab_size
         self.context = checkpoint.description.max_positions  # until the KV cache has been sized
         self.tokenizer = Tokenizer.load(checkpoint)
-        self.template = self.tokenizer and ChatTemplate.load(checkpoint, self.tokenizer.special_tokens)
+        self.template = ChatTemplate.load(checkpoint, self.tokenizer.special_tokens) if self.tokenizer else None
         self.eos_ids = frozenset(token for token in _eos_ids(checkpoint, self.tokenizer) if token < self.vocab_size)
         self.name, self._generation_config = checkpoint.name, checkpoint.json("generation_config.json")
 

@@ -67,6 +67,7 @@ class LLM:
             compiled = _start_preloading(all_kernels(checkpoint, options, arch) if arch else [])
             self._frontend = Frontend(checkpoint)
             decoder = load_decoder(checkpoint, options, self.device)
+            self._peak_loading_bytes = torch.cuda.max_memory_allocated(self.device) if arch else 0  # for profiling
             compiled()
             capacity = size_capacity(
                 limits, decoder.description, decoder.page_groups, decoder.weight_bytes, self.device

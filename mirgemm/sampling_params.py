@@ -64,7 +64,7 @@ class SamplingParams:
     def _number(self, name: str, kind: type, expected: str, allowed: Callable[[Any], bool]) -> None:
         value = getattr(self, name)
         try:
-            if isinstance(value, Integral if kind is int else Real) and type(value) is not bool and allowed(value):
+            if not isinstance(value, bool) and isinstance(value, Integral if kind is int else Real) and allowed(value):
                 return self._keep(name, kind(value))
         except OverflowError:  # an integer too large for a float
             pass

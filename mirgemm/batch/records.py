@@ -76,5 +76,5 @@ def _request(frontend: Frontend, record: Record | ValueError, defaults: Defaults
         return error.with_traceback(None)
 
 
-def _whole(value: object) -> object:
+def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -170,8 +170,6 @@ class Engine:
             self._flight = flight
         self.stats.steps += 1
         self.stats.rows += rows
-        if not self._link.on_gpu:
-            self._deliver()  # there is nothing to overlap with
 
     def _read_prompts(self, chunks: list[Chunk[Request]], hidden: Tensor, flight: _Flight) -> list[int]:
         """Serves requests for their prompts' logits or logprobs. Returns the rows of `hidden` to sample from."""

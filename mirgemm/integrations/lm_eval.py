@@ -73,13 +73,13 @@ class HarnessModel(TemplateLM):
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         texts: list[str] = [request.args[0] for request in requests]
         windows = [
-            (index, *make_disjoint_window(window))
+            (index, make_disjoint_window(window))
             for index, text in enumerate(texts)
             for window in get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
         ]
-        scores = self._loglikelihood_tokens([(None, context, rest) for _, context, rest in windows], disable_tqdm)
+        scores = self._loglikelihood_tokens([(None, context, rest) for _, (context, rest) in windows], disable_tqdm)
         totals = [0.0] * len(texts)
-        for (index, _, _), (score, _) in zip(windows, scores, strict=True):
+        for (index, _), (score, _) in zip(windows, scores, strict=True):
             totals[index] += score
         for text, total in zip(texts, totals, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", (text,), total)

@@ -74,7 +74,7 @@ class _Message:
 class Channels:
     """gpt-oss's messages, `<|start|>assistant<|channel|>NAME<|message|> ... <|end|>`. The final channel answers."""
 
-    opener = None
+    opener: int | None = None
 
     def __init__(self, tokenizer: Tokenizer, channel: int, message: int, end: int, prompt: Sequence[int]) -> None:
         self._tokenizer, self._channel, self._message, self._end = tokenizer, channel, message, end

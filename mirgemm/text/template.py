@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateSyntaxError
 from jinja2.ext import Extension, loopcontrols
@@ -87,7 +87,7 @@ def _with_plain_content(message: object) -> Mapping[str, Any]:
 class _Generation(Extension):
     """`{% generation %}` marks the assistant's part for training, and changes no text."""
 
-    tags: ClassVar[set[str]] = {"generation"}
+    tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)

@@ -25,7 +25,7 @@ PICK = TritonFunction.of(
 def gumbel(seed: int, position: int, level: int, count: int) -> Tensor:
     """From Philox 4x32-10, with the counter (candidate, position, level, 0)."""
     low = 0xFFFFFFFF
-    a, b, c, d = np.arange(count, dtype=np.uint64), *(np.full(count, word, np.uint64) for word in (position, level, 0))
+    a, b, c, d = np.array(np.broadcast_arrays(np.arange(count), position, level, 0), np.uint64)
     for round_ in range(10):
         keys = (seed + round_ * 0x9E3779B9) & low, ((seed >> 32) + round_ * 0xBB67AE85) & low
         first, second = a * 0xD2511F53, c * 0xCD9E8D57

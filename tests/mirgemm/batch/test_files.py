@@ -3,7 +3,6 @@
 import fcntl
 import json
 import shutil
-import subprocess
 import time
 from itertools import count, islice
 
@@ -93,7 +92,7 @@ def test_a_bad_line_costs_no_other(job, monkeypatch):
 
 def test_a_killed_run_goes_on_where_it_stopped(job):
     write_lines(job.input, [{"id": row, "prompt": f"row {row}", "seed": row, "temperature": 1} for row in range(100)])
-    process = start_command(*job.arguments, "--max-num-seqs", 1, stderr=subprocess.DEVNULL)
+    process = start_command(*job.arguments, "--max-num-seqs", 1)
     while process.poll() is None and not (job.output.exists() and job.output.read_bytes().count(b"\n") >= 3):
         time.sleep(0.005)
     process.kill()

@@ -1,5 +1,6 @@
 """The harness's scores through us and through its own transformers backend. MIRGEMM_REAL_MODEL=1 adds SmolLM2."""
 
+import math
 import os
 
 import pytest
@@ -34,7 +35,12 @@ def backends(request, talker):
     arguments = {"pretrained": model, "max_model_len": 33, "kv_cache_tokens": 1024}
     ours = lm_eval.api.registry.get_model("mirgemm").create_from_arg_obj(arguments, {"device": "cpu", "batch_size": 1})
     assert isinstance(ours, HarnessModel)
-    return ours, HFLM(model, device="cpu", dtype="float32", max_length=32)
+    return ours, *(HFLM(model, device="cpu", dtype=dtype, max_length=32) for dtype in ("float32", "bfloat16"))
+
+
+def assert_within_bf16_accuracy(ours, exact, rounded):
+    """As for the checkpoints' logits, that is twice the error that transformers has in BF16."""
+    assert math.dist(ours, exact) < 2 * math.dist(rounded, exact)
 
 
 def test_a_local_task_scores_the_same(backends):
@@ -50,23 +56,29 @@ def test_a_local_task_scores_the_same(backends):
     }
     manager = TaskManager(include_defaults=False)
     reports = [lm_eval.simple_evaluate(each, tasks=[dict(task)], task_manager=manager) for each in backends]
-    ours, theirs = ([score for each in r["samples"]["local"] for score, _ in each["filtered_resps"]] for r in reports)
-    print(ours, theirs)
-    assert len(ours) == 6 and ours == pytest.approx(theirs, rel=0.01, abs=0.1)
+    scores = [[score for each in r["samples"]["local"] for score, _ in each["filtered_resps"]] for r in reports]
+    assert len(scores[0]) == 6
+    assert_within_bf16_accuracy(*scores)
 
 
-def test_long_texts_empty_contexts_and_generation(backends):
-    ours, theirs = backends
-    rolling = instances("loglikelihood_rolling", [(STORY,), ("Short.",)])
-    assert ours.loglikelihood_rolling(rolling) == pytest.approx(theirs.loglikelihood_rolling(rolling), rel=0.01)
+def test_long_texts_and_empty_contexts(backends):
+    rolling = instances("loglikelihood_rolling", [("Short.",), *((STORY[start:],) for start in range(0, 160, 16))])
+    pairs = instances("loglikelihood", [("", "Hello"), (STORY, "The end"), ("", "Two and two")])
+    scores = [[*each.loglikelihood_rolling(rolling), *(s for s, _ in each.loglikelihood(pairs))] for each in backends]
+    assert_within_bf16_accuracy(*scores)
 
-    asked = instances("generate_until", [("The capital of France is", {"until": ["."], "max_gen_toks": 1})])
+
+def test_generation_and_what_counts_as_greedy(backends):
+    ours, theirs, _ = backends
+    context = "One, two, three,"
+    asked = instances("generate_until", [(context, {"until": ["."], "max_gen_toks": 1})])
     (text,) = ours.generate_until(asked)
     assert [text] == theirs.generate_until(asked)
-
-    pairs = instances("loglikelihood", [("", "Hello"), (STORY, "The end"), ("The capital of France is", text)])
-    for (score, greedy), expected in zip(ours.loglikelihood(pairs), theirs.loglikelihood(pairs), strict=True):
-        assert (score, greedy) == (pytest.approx(expected[0], rel=0.01, abs=0.1), expected[1])
+    ids = ours.tok_encode(context)
+    best = int(ours.llm.logits(ids)[-1].argmax())
+    pairs = [(None, ids, [best]), (None, ids, [best + 1])]
+    assert [greedy for _, greedy in ours._loglikelihood_tokens(pairs)] == [True, False]
+    assert ours.generate_until(instances("generate_until", [(context, {"until": text, "max_gen_toks": 5})])) == [""]
 
 
 def test_the_chat_template(backends):

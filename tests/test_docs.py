@@ -1,0 +1,37 @@
+"""Runs each page's Python examples, in order, with a tiny checkpoint for any hub id unless MIRGEMM_REAL_MODEL is set.
+
+The line `<!-- needs a GPU -->` before an example leaves it to the GPU's run, and `<!-- not run: WHY -->` leaves it out.
+"""
+
+import os
+import re
+from contextlib import nullcontext
+from importlib.util import find_spec
+
+import pytest
+import torch
+from engine_support import ROOT, talking
+
+from mirgemm.integrations.ray_cluster import cluster
+
+EXAMPLE = re.compile(r"(?:^<!-- (.*?) -->\n)?^```python\n((?s:.*?))^```", re.MULTILINE)
+HUB_ID = re.compile(r'"(HuggingFaceTB|openai|meta-llama|Qwen|nvidia|google)/[\w.-]+"')
+PAGES = [page for page in [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, device, tmp_path, monkeypatch):
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("the examples choose the GPU")
+    wanted = ("", "needs a GPU") if device == "cuda" else ("",)
+    source = "\n".join(code for note, code in EXAMPLE.findall(page.read_text()) if note in wanted)
+    imported = set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE))
+    if missing := [name for name in imported & {"ray", "lm_eval", "transformers"} if not find_spec(name)]:
+        pytest.skip(f"needs {missing}")
+    if not os.environ.get("MIRGEMM_REAL_MODEL"):
+        source = HUB_ID.sub(repr(str(talking(tmp_path / "model"))), source)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    with cluster(1) if "ray" in imported else nullcontext():
+        exec(compile(source, page.name, "exec"), {"__name__": "example"})
