@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from cutlass_plans.binaries.targets import TARGETS
+from cutlass_plans.launch import device_arch
 
 ACTIVATIONS = ("auto", "bf16", "fp4")
 
@@ -11,6 +14,10 @@ def checked_choice(name: str, value: object, choices: Sequence[str]) -> str:
     if (choice := str(value).strip().lower()) not in choices:
         raise ValueError(f"{name} is {value!r}; expected one of {', '.join(choices)}")
     return choice
+
+
+def target_of(device: torch.device) -> str | None:
+    return device_arch(device) if device.type == "cuda" else None
 
 
 def has_fp4_cores(arch: str | None) -> bool:

@@ -1,10 +1,16 @@
-"""What a decoder will need, told without its weights or a GPU: its binaries and its memory."""
+"""What a decoder will need, told without its weights or a GPU: its binaries, its memory and its plans."""
 
 from collections.abc import Sequence
+from functools import cache
+
+import torch
 
 from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.encoding import Gate
+from cutlass_plans.encoding import Encoding, Gate
 from cutlass_plans.packing import Form
+from cutlass_plans.selection import Card, candidates
+from cutlass_plans.spec import Spec
+from cutlass_plans.stock import block_scaled
 
 from .architectures import FeedForwardDescription, parts
 from .architectures.parts import Matrix
@@ -61,17 +67,48 @@ def weight_bytes(treatment: Treatment) -> int:
     checkpoint = treatment.checkpoint
     total = sum(4 * vector.length for vector in parts.vectors(checkpoint.description))
     for matrix in (matrix for product in checkpoint.products for matrix in product):
-        encodings = {storage.encoding for storage in treatment.storages(matrix)}
-        encoding = encodings.pop() if len(encodings) == 1 else PLAIN.encoding
-        if (
-            matrix != checkpoint.embedding
-            and matrix.role == "head"
-            and encoding == PLAIN.encoding
-            and checkpoint.description.tied_embeddings
-        ):
-            continue
-        form = Form(encoding, matrix.shape[1], matrix.shape[0])
-        epilogue = 4 * (matrix.bias + (encoding.format not in ("bf16", "int4")))
-        row = form.columns * encoding.code_bits // 8 + form.records * encoding.scale_bytes + epilogue
-        total += max(matrix.experts, 1) * form.rows * row
+        encoding = _encoding(treatment, matrix)
+        stored_twice = checkpoint.description.tied_embeddings and checkpoint.head != checkpoint.embedding
+        if not (stored_twice and matrix.role == "head" and encoding == PLAIN.encoding):
+            form = Form(encoding, matrix.shape[1], matrix.shape[0])
+            epilogue = 4 * (matrix.bias + (encoding.format not in ("bf16", "int4")))
+            row = form.columns * encoding.code_bits // 8 + form.records * encoding.scale_bytes + epilogue
+            total += max(matrix.experts, 1) * form.rows * row
     return total
+
+
+def planned(treatment: Treatment, product: Sequence[Matrix], arch: str, tokens: Sequence[int]) -> list[list[str]]:
+    """For each matrix of a product, the plan that will multiply it at each token count, on a full-size card."""
+    checkpoint, first, deterministic = treatment.checkpoint, product[0], treatment.options.deterministic
+    if first.role == "embedding" and checkpoint.head != first:
+        return [[""] * len(tokens)]
+    layers = zip(checkpoint.description.layers, parts.layers(checkpoint.description), strict=True)
+    feed_forward = next(
+        (layer.feed_forward for layer, names in layers if first in (names.gate_up[0], names.down)), None
+    )
+    copies = feed_forward.routing.top_k if feed_forward and feed_forward.routing else 1
+    dtype, encodings = (
+        torch.bfloat16 if first.role == "projection" else torch.float32,
+        [_encoding(treatment, m) for m in product],
+    )
+
+    def plan(matrix: Matrix, encoding: Encoding, count: int) -> str:
+        widths = [other.shape[0] for other, its in zip(product, encodings, strict=True) if its == encoding]
+        gate = gate_of(feed_forward) if feed_forward and len(widths) == 2 else None
+        form = Form(encoding, first.shape[1], widths[0] if gate else sum(widths), gate, first.experts)
+        if treatment.takes_fp4(matrix) and block_scaled.fits(form, arch):
+            return block_scaled.select(count, form, arch, Card().multiprocessors, deterministic).name
+        return _best(Spec(count * copies, form, dtype, deterministic=deterministic), arch)
+
+    return [[plan(matrix, its, count) for count in tokens] for matrix, its in zip(product, encodings, strict=True)]
+
+
+@cache
+def _best(spec: Spec, arch: str) -> str:
+    return str(candidates(spec, Card(arch))[0])
+
+
+def _encoding(treatment: Treatment, matrix: Matrix) -> Encoding:
+    """Experts that differ are widened."""
+    encodings = {storage.encoding for storage in treatment.storages(matrix)}
+    return encodings.pop() if len(encodings) == 1 else PLAIN.encoding

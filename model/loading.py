@@ -1,8 +1,8 @@
 """From a checkpoint to a decoder: one product at a time is read, checked and packed on the device."""
 
 import os
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cutlass_plans.encoding import Gate
-from cutlass_plans.launch import device_arch
 from cutlass_plans.weight import Weight
 
 from .architectures import parts
 from .architectures.parts import Matrix, Vector
-from .checkpoint import Checkpoint, CheckpointError
+from .checkpoint import Checkpoint, CheckpointError, Stored
 from .checkpoint.tensors import own_name
+from .choices import target_of
 from .decoder import Decoder, Layer, page_groups
 from .inventory import decoder_kernels, gate_of, weight_bytes
 from .kernels.heads import Heads
@@ -28,12 +28,12 @@ from .layers.projection import Projection
 from .layers.residual import Residual
 from .options import Options, Treatment
 
-__all__ = ["Options", "decoder_kernels", "load_decoder", "load_weight", "read_members"]
+__all__ = ["Options", "check_values", "decoder_kernels", "load_decoder", "load_weight"]
 
 
 def load_decoder(checkpoint: Checkpoint, options: Options, device: torch.device | str) -> Decoder:
     device = torch.empty(0, device=device).device  # with its index
-    treatment = Treatment(checkpoint, options, device_arch(device) if device.type == "cuda" else None)
+    treatment = Treatment(checkpoint, options, target_of(device))
     try:
         return _Loader(treatment, device).decoder()
     except torch.OutOfMemoryError:
@@ -68,17 +68,30 @@ def load_weight(
     return next(each.weight for expert in checkpoint.read(product, device) for each in expert if each.name == one.name)
 
 
-def read_members(treatment: Treatment, product: Sequence[Matrix], device: torch.device) -> list[Member]:
-    """The checked weights of one product, quantized if that was asked for."""
-    weights, biases = [], []
-    fp4 = [all(treatment.fp4_inputs(matrix, each) for each in treatment.storages(matrix)) for matrix in product]
+def check_values(treatment: Treatment) -> None:
+    """Refuses what loading would, holding one layer at a time."""
+    checkpoint, cpu = treatment.checkpoint, torch.device("cpu")
+    for vector in parts.vectors(checkpoint.description):
+        checkpoint.read_vector(vector, cpu)
+    for product in tqdm(checkpoint.products, "Checking weights", unit="product", leave=False, delay=1):
+        deque(_checked(treatment, product, cpu), maxlen=0)
+
+
+def _checked(treatment: Treatment, product: Sequence[Matrix], device: torch.device) -> Iterator[list[Stored]]:
+    fp4 = [treatment.takes_fp4(matrix) for matrix in product]
     for expert in treatment.checkpoint.read(product, device):
         for (name, weight, _), quantized_input in zip(expert, fp4, strict=True):
             if quantized_input and weight.format == "nvfp4" and not has_input_scale(weight):
                 raise treatment.no_input_scale(name, "is zero or not finite")
+        yield expert
+
+
+def _members(treatment: Treatment, product: Sequence[Matrix], device: torch.device) -> list[Member]:
+    weights, biases = [], []
+    for expert in _checked(treatment, product, device):
         weights.append(treatment.quantized(product[0], [stored.weight for stored in expert]))
         biases.append([stored.bias for stored in expert])
-    return list(map(Member, zip(*weights, strict=True), zip(*biases, strict=True), fp4))
+    return list(map(Member, zip(*weights, strict=True), zip(*biases, strict=True), map(treatment.takes_fp4, product)))
 
 
 class _Loader:
@@ -140,7 +153,7 @@ class _Loader:
         return Residual(self._projection([matrix]), self._norm(norm) if norm else None, scale)
 
     def _projection(self, product: Sequence[Matrix], gate: Gate | None = None) -> Projection:
-        members = read_members(self._treatment, product, self._device)
+        members = _members(self._treatment, product, self._device)
         if product[0].role == "projection":
             for weight in (weight for member in members for weight in member.weights):
                 self._formats[weight.format] += weight.shape[0] * weight.shape[1]

@@ -60,9 +60,13 @@ class Treatment:
     def outlines(self, product: Sequence[Matrix]) -> list[Outline]:
         """All that its members may turn out to have."""
         found = ((m, self._converted(m, storage)) for m in product for storage in self.checkpoint.possible(m))
-        return list(dict.fromkeys(Outline(s.encoding, s.act_order, self.fp4_inputs(m, s)) for m, s in found))
+        return list(dict.fromkeys(Outline(s.encoding, s.act_order, self._fp4_inputs(m, s)) for m, s in found))
 
-    def fp4_inputs(self, matrix: Matrix, storage: Storage) -> bool:
+    def takes_fp4(self, matrix: Matrix) -> bool:
+        """Whether its input is quantized."""
+        return all(self._fp4_inputs(matrix, storage) for storage in self.storages(matrix))
+
+    def _fp4_inputs(self, matrix: Matrix, storage: Storage) -> bool:
         """Grouped plans multiply in BF16 on every target, so experts gain nothing that "auto" could want."""
         if matrix.role != "projection" or storage.encoding.format not in FP4_GROUP:
             return False

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from cutlass_plans.binaries.kernel import Kernel
 from cutlass_plans.encoding import Encoding, Gate
-from cutlass_plans.launch import device_arch
 from cutlass_plans.packing import Form, PackedWeight, pack, pack_gated, stack_experts
 from cutlass_plans.product import gemm_kernels
 from cutlass_plans.stock import block_scaled
 from cutlass_plans.weight import Weight
 
+from ..choices import target_of
 from ..kernels.inputs import InputForm, input_kernel
 from ..kernels.rows import activate_kernels
 from .product import Product
@@ -60,7 +60,7 @@ def build_projection(
     for index in range(len(members)):
         groups.setdefault(next((first for first in groups if agree(first, index)), index), []).append(index)
     device = members[0].weights[0].device
-    arch = device_arch(device) if device.type == "cuda" else None
+    arch = target_of(device)
     products = []
     for first, group in groups.items():
         together = [members[index] for index in group]

@@ -10,10 +10,10 @@ from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 from cutlass_plans.encoding import Gate
-from cutlass_plans.launch import device_arch, preload
+from cutlass_plans.launch import preload
 from cutlass_plans.weight import FP4_GROUP, Weight
 
-from ..choices import ACTIVATIONS, checked_choice, has_fp4_cores
+from ..choices import ACTIVATIONS, checked_choice, has_fp4_cores, target_of
 from ..errors import ActivationsError
 from .building import Member, build_projection, finish_writes, has_input_scale
 from .flat import OPERANDS, flatten
@@ -75,7 +75,7 @@ class PackedModule(torch.nn.Module):
     def _place(self, projection: Projection) -> None:
         """Takes the activations and the layout that suit the projection's device, and its tensors as buffers."""
         device = projection.products[0].weight.codes.device
-        arch = device_arch(device) if device.type == "cuda" else None
+        arch = target_of(device)
         automatic = self.activations == "auto" and has_fp4_cores(arch)
         products = tuple(
             p.with_activations(

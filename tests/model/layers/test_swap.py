@@ -7,7 +7,9 @@ from mirgemm.model.layers import Linear, swap_linears
 
 IDS = torch.arange(3, 23)[None]
 MODELS = {
-    "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=2)),
+    "gpt2": lambda: transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=2)
+    ),
     "t5": lambda: transformers.T5EncoderModel(
         transformers.T5Config(vocab_size=64, d_model=64, d_ff=64, num_layers=1, num_heads=2)
     ),

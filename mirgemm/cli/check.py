@@ -1,0 +1,106 @@
+"""Tell, with no GPU and no download of weights, whether a model loads, in how much memory and on which plans."""
+
+import argparse
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mirgemm.cli.arguments import add_model_arguments, model_options
+
+if TYPE_CHECKING:
+    from cutlass_plans.binaries.kernel import Kernel
+    from mirgemm.model.options import Treatment
+
+_TOKENS = (1, 64, 4096)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--plans", metavar="DIR", help="also check that this bundle has every binary")
+    parser.add_argument("--arch", help="the GPU's target (default: sm_90a, or those of the bundle)")
+    parser.add_argument("--quick", action="store_true", help="check the tensors' headers, but do not read their values")
+
+
+def run(args: argparse.Namespace) -> None:
+    from cutlass_plans.binaries.bundle import Bundle
+    from cutlass_plans.binaries.store import check_bundle
+    from cutlass_plans.binaries.targets import parse_arch
+    from cutlass_plans.errors import PlanError
+    from mirgemm.binaries import all_kernels, precompile_flags
+    from mirgemm.model.checkpoint import Checkpoint
+    from mirgemm.model.loading import check_values
+    from mirgemm.model.options import Treatment
+
+    archs = [parse_arch(args.arch or "sm_90a")]
+    if args.plans is not None and not args.arch:
+        with suppress(PlanError):  # `check_bundle` says it again, with the remedy
+            archs = list(Bundle.open(Path(args.plans).expanduser()).archs) or archs
+    checkpoint, options = Checkpoint.open(args.model, args.revision, weights=False), model_options(args)
+    treatment = Treatment(checkpoint, options, archs[0])
+    kernels = {arch: all_kernels(checkpoint, options, arch) for arch in archs}
+    if checkpoint.has_weights and not args.quick:
+        check_values(treatment)
+        verdict = "It loads: the configs and every tensor were checked."
+    elif checkpoint.has_headers:
+        verdict = "It should load: the configs and the tensors' headers were checked, but not their values."
+    else:
+        verdict = "It should load, by its configs. No tensor was at hand, so the formats are those that they announce."
+
+    print(*_summary(treatment), "", *_layers(treatment, archs[0]), "", sep="\n")
+    for arch, listed in kernels.items():
+        print(f"{len(listed)} binaries for {arch}: {_kinds(listed)}", flush=True)
+    if args.plans is not None:
+        every = [kernel for listed in kernels.values() for kernel in listed]
+        check_bundle(args.plans, every, args.model, precompile_flags(options, args.revision))
+        print(f"The bundle {args.plans} has them all.")
+    print(verdict)
+
+
+def _summary(treatment: "Treatment") -> Iterator[str]:
+    from mirgemm.model.inventory import weight_bytes
+
+    checkpoint, description = treatment.checkpoint, treatment.checkpoint.description
+    yield f"model     {checkpoint.name}"
+    yield (
+        f"type      {description.model_type}, {len(description.layers)} layers, {description.max_positions:,} "
+        f"positions, written by {checkpoint.reader.producer}"
+    )
+    yield f"weights   {_size(weight_bytes(treatment))}"
+    yield f"KV cache  {_size(description.kv_bytes_per_token)} a token"
+
+
+def _layers(treatment: "Treatment", arch: str) -> list[str]:
+    """A table with a row for each kind of matrix, and the layers that have it."""
+    from mirgemm.model.inventory import planned
+
+    layers: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+    for product in treatment.checkpoint.products:
+        for matrix, plans in zip(product, planned(treatment, product, arch, _TOKENS), strict=True):
+            found = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", matrix.name)
+            formats = "+".join(sorted(set(map(str, treatment.storages(matrix)))))
+            shape = "x".join(map(str, (*([matrix.experts] if matrix.experts else []), *matrix.shape)))
+            layers[found[2] if found else matrix.name, shape, formats, *plans] += [int(found[1])] if found else []
+    rows = [("matrix", "layers", "shape", "format", f"plan on {arch} for {_TOKENS[0]} token", *map(str, _TOKENS[1:]))]
+    rows += [(name, _runs(numbers), *rest) for (name, *rest), numbers in layers.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _runs(numbers: list[int]) -> str:
+    """[0, 1, 2, 5] -> "0-2,5"."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _kinds(kernels: Iterable["Kernel"]) -> str:
+    names = (re.sub(r"_([0-9a-f]{10}$|(wg)?mma_.*|\d+x.*)", "", kernel.name) for kernel in kernels)
+    return ", ".join(f"{name} ({count})" if count > 1 else name for name, count in sorted(Counter(names).items()))
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 10) // 10, 3)
+    return f"{count / 1024**power:.2f} {' KMG'[power]}iB"

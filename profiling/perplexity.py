@@ -1,0 +1,60 @@
+"""Measure what each 4-bit format costs a BF16 model in perplexity, with and without the search for scales."""
+
+import argparse
+import math
+import platform
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from tokenizers import Tokenizer
+
+from cutlass_plans.quantization import FORMATS
+from mirgemm.cli.arguments import positive_integer
+from mirgemm.llm import LLM
+from mirgemm.model.checkpoint import Checkpoint
+from mirgemm.model.export import export
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: the language reference that Python ships)")
+    parser.add_argument("--windows", type=positive_integer, default=8, help="spread evenly over the text")
+    parser.add_argument("--window-tokens", type=positive_integer, default=512)
+    parser.add_argument("--device", default="auto")
+
+
+def run(args: argparse.Namespace) -> None:
+    checkpoint, length = Checkpoint.open(args.model), args.window_tokens
+    if checkpoint.folder is None or not (checkpoint.folder / "tokenizer.json").is_file():
+        raise ValueError(f"{args.model} has no tokenizer.json")
+    text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n".join(dict.fromkeys(topics.values()))
+    ids = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(text).ids
+    if length < 2 or len(ids) < args.windows * length:
+        raise ValueError(
+            f"the text has {len(ids)} tokens; expected {args.windows} windows of {length}, at least 2 each"
+        )
+    windows = [ids[index * (len(ids) // args.windows) :][:length] for index in range(args.windows)]
+
+    def perplexity(model: Path | str) -> float:
+        llm = LLM(model, device=args.device, max_model_len=length + 1, kv_cache_tokens=2 * length + 16)
+        losses = (torch.nn.functional.cross_entropy(llm.logits(w)[:-1].cpu(), torch.tensor(w[1:])) for w in windows)
+        return math.exp(sum(map(float, losses)) / len(windows))
+
+    def quantized(format: str, search: bool) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            export(checkpoint, format, folder, search=search)
+            return perplexity(folder)
+
+    source = args.text or f"the language reference of Python {platform.python_version()}"
+    print(f"{args.model}, {args.windows} x {length} tokens of {source}\nformat  by maximum  by least error")
+    print(f"bf16    {perplexity(args.model):10.2f}", flush=True)
+    for format in FORMATS:
+        print(f"{format:7} {quantized(format, False):10.2f} {quantized(format, True):15.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    command = argparse.ArgumentParser(description=__doc__)
+    add_arguments(command)
+    run(command.parse_args())

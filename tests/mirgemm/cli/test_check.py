@@ -1,0 +1,62 @@
+import re
+
+import pytest
+import torch
+from model_support import INDEX, ROOT, Q, Sample
+
+from cutlass_plans.binaries.bundle import add_to_bundle
+from cutlass_plans.binaries.kernel import Binary
+from mirgemm.binaries import all_kernels
+from mirgemm.cli import main
+from mirgemm.model.checkpoint import Checkpoint
+from mirgemm.model.loading import Options, load_weight
+
+
+@pytest.fixture
+def check(capsys):
+    def run(*arguments, status=0):
+        assert main(["check", *map(str, arguments)]) == status
+        return capsys.readouterr()[status]
+
+    return run
+
+
+@pytest.mark.parametrize("name", INDEX)
+def test_every_checkpoint_loads(check, name):
+    assert "It loads" in check(ROOT / name)
+
+
+def test_each_layers_format_its_plans_and_the_memory(check, tmp_path):
+    sample = Sample("llama-mxfp4-ct", tmp_path)
+    dense = load_weight(sample.path, Q).dequantize()
+    with sample.tensors() as t:
+        del t[Q + ".weight_packed"], t[Q + ".weight_scale"]
+        t[Q + ".weight"] = dense
+    report = check(sample.path)
+    assert re.search(r"q_proj +0 +256x256 +bf16 +\w*mma", report) and re.search(r"q_proj +1 +256x256 +mxfp4", report)
+    assert re.search(r"down_proj +0-1 ", report) and "1.00 KiB a token" in report
+    assert float(re.search(r"weights +([\d.]+) KiB", report)[1]) == pytest.approx(
+        sample.load().weight_bytes / 1024, 0.01
+    )
+
+
+def test_values_are_read_if_they_are_there(check, tmp_path):
+    sample = Sample("llama-w4a16-ct", tmp_path)
+    with sample.tensors() as t:
+        t[Q + ".weight_scale"][0, 0] = torch.nan
+    assert Q + ".weight_scale" in check(sample.path, status=1)
+    assert "not their values" in check(sample.path, "--quick")
+    (sample.path / "model.safetensors").unlink()
+    assert "by its configs" in check(sample.path)
+
+
+def test_a_bundle_is_checked_for_its_own_target(check, tmp_path):
+    model = ROOT / "qwen3-nvfp4-ct"
+    assert "mirgemm precompile" in check(model, "--plans", tmp_path, status=1)
+    first, *others = all_kernels(Checkpoint.open(model), Options(), "sm_120a")
+    binary = Binary(b"never launched", "entry", 32, 0, 0, 0)
+    add_to_bundle(tmp_path, dict.fromkeys(others, binary))
+    assert first.name in check(model, "--plans", tmp_path, status=1)
+    add_to_bundle(tmp_path, {first: binary})
+    assert re.search("cutlass_nvfp4.*has them all", check(model, "--plans", tmp_path), re.DOTALL)
+    assert "sm_90a" in check(model, "--plans", tmp_path, "--arch", "sm_90a", status=1)

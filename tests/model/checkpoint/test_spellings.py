@@ -1,0 +1,218 @@
+"""The same model, stored in other ways that occur in the wild, gives the same logits."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from model_support import LAYER, ROOT, Q, Sample, error
+from safetensors.torch import load_file, save_file
+
+from cutlass_plans import quantize
+from cutlass_plans.weight import join_nibbles, split_nibbles
+from mirgemm.model.checkpoint import Checkpoint, CheckpointError, shards
+from mirgemm.model.checkpoint.compressed_tensors import spelled
+from mirgemm.model.loading import load_weight
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda name: Sample(name, tmp_path)
+
+
+def replace_layer(tensors, module, new):
+    for name in [name for name in tensors if name.startswith(module + ".")]:
+        del tensors[name]
+    tensors.update({f"{module}.{key}": tensor for key, tensor in new.items()})
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("*.config-resaved.json")), ids=lambda file: file.name)
+def test_config_as_newer_transformers_writes_it_and_windows_saves_it(copy, file):
+    sample = copy(file.name.partition(".")[0])
+    (sample.path / "config.json").write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    sample.assert_right()
+
+
+def test_projections_of_one_launch_keep_their_own_tensor_scales(copy):
+    sample = copy("llama-nvfp4a16-ct")
+    with sample.tensors() as t:
+        for module in (LAYER + "self_attn.k_proj", LAYER + "mlp.up_proj"):
+            t[f"{module}.weight_global_scale"] /= 4
+            t[f"{module}.weight_scale"] = (t[f"{module}.weight_scale"].float() / 4).to(torch.float8_e4m3fn)
+    sample.assert_right()
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("llama-w4a16-ct", "self_attn.k_proj"),
+        ("llama-gptq-actorder", "mlp.up_proj"),
+        ("qwen3moe-nvfp4-modelopt", "mlp.experts.2.gate_proj"),
+    ],
+)
+def test_one_layer_left_in_bf16(copy, device, name, module):
+    sample = copy(name)
+    dense = load_weight(sample.path, LAYER + module).dequantize().bfloat16()
+    with sample.tensors() as t:
+        replace_layer(t, LAYER + module, {"weight": dense})
+    sample.assert_right(device)
+
+
+@pytest.mark.parametrize("module", [LAYER + "mlp.gate", "lm_head", "model.embed_tokens"])
+def test_a_router_head_or_embedding_is_quantized(copy, module):
+    sample = copy("qwen3moe-nvfp4-ct")
+    with sample.tensors() as t:
+        weight = quantize(t[f"{module}.weight"], "nvfp4")
+        t[f"{module}.weight"] = weight.dequantize()
+    want = sample.logits()
+    with sample.tensors() as t:
+        replace_layer(t, module, spelled(weight))
+    assert error(sample.logits(), want) < 1e-3
+
+
+def test_compressed_tensors_with_act_order(copy):
+    sample = copy("llama-w4a16-ct")
+    want, order = load_weight(sample.path, Q).dequantize(), torch.randperm(256)
+    with sample.tensors() as t:
+        codes = split_nibbles(t[Q + ".weight_packed"].view(torch.uint8))[:, order]
+        t[Q + ".weight_packed"] = join_nibbles(codes).contiguous().view(torch.int32)
+        t[Q + ".weight_g_idx"] = (order // 128).int()
+    assert torch.equal(load_weight(sample.path, Q).dequantize(), want[:, order])
+
+
+def test_compressed_tensors_with_unpacked_zero_points(copy):
+    sample = copy("qwen3-w4a16-asym-ct")
+    zeros = load_weight(sample.path, Q).zeros
+    with sample.tensors() as t:
+        t[Q + ".weight_zero_point"] = zeros.to(torch.int8) - 8
+    sample.assert_right()
+
+
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+def test_gptq_with_every_zero_point(copy, version):
+    sample, zeros = copy("llama-gptq"), torch.randint(16, (2, 256), dtype=torch.uint8)
+    with sample.tensors() as t:
+        t[Q + ".qzeros"] = join_nibbles((zeros - (version == "gptq") * 1) & 15).view(torch.int32)
+    with sample.json() as config:
+        config["quantization_config"].update(checkpoint_format=version, format=version, sym=False)
+    assert torch.equal(load_weight(sample.path, Q).zeros, zeros.T)
+
+
+@pytest.mark.parametrize("name", ["llama-nvfp4-modelopt", "llama-gptq-actorder", "qwen2-awq"])
+def test_the_scheme_is_only_in_a_file_beside_the_config(copy, name):
+    sample = copy(name)
+    with sample.json() as config:
+        del config["quantization_config"]
+    if name == "qwen2-awq":
+        (sample.path / "quant_config.json").write_text('{"w_bit": 4, "q_group_size": 128, "version": "GEMM"}')
+    sample.assert_right()
+
+
+def test_a_quantized_cache_is_declined_once(copy, caplog):
+    sample = copy("llama-nvfp4-modelopt")
+    with sample.json("hf_quant_config.json") as config:
+        config["quantization"]["kv_cache_quant_algo"] = "FP8"
+    with sample.tensors() as t:
+        t.update({f"{LAYER}self_attn.{x}_proj.{x}_scale": torch.tensor(3.0) for x in "kv"})
+        t[LAYER + "self_attn.rotary_emb.inv_freq"] = torch.ones(32)
+    sample.assert_right()
+    assert caplog.text.count("KV cache") == 1
+
+
+def test_only_the_shards_of_the_index_are_read(copy):
+    sample = copy("qwen2-bf16")
+    tensors = sorted(load_file(sample.path / "model.safetensors").items())
+    for shard in range(2):
+        save_file(dict(tensors[shard::2]), sample.path / f"part-{shard}.safetensors")
+    weight_map = {name: f"part-{index % 2}.safetensors" for index, (name, _) in enumerate(tensors)}
+    (sample.path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (sample.path / "model.safetensors").rename(sample.path / "consolidated.safetensors").write_bytes(b"junk")
+    sample.assert_right()
+    (sample.path / "part-1.safetensors").unlink()
+    with pytest.raises(CheckpointError, match="part-1.safetensors"):
+        sample.load()
+
+
+@pytest.mark.parametrize("kept", ["both", "head"])
+def test_tied_embeddings_are_in_memory_once(copy, kept):
+    sample = copy("llama-bf16")
+    size = sample.load().weight_bytes
+    with sample.tensors() as t:
+        t["lm_head.weight"] = t["model.embed_tokens.weight"].clone()
+        if kept == "head":
+            del t["model.embed_tokens.weight"]
+    sample.assert_right()
+    decoder = sample.load()
+    assert decoder.weight_bytes == size
+    assert decoder.head.products[0].weight.codes.data_ptr() == decoder.embedding.data_ptr()
+
+
+def test_a_stored_head_that_differs_is_believed(copy):
+    sample = copy("llama-bf16")
+    with sample.tensors() as t:
+        t["lm_head.weight"] = -t["model.embed_tokens.weight"]
+    assert error(-sample.logits(), sample.expected["logits"]) < sample.tolerance
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_a_text_model_inside_a_multimodal_one(copy, prefix):
+    sample = copy("gemma3-bf16")
+    text = json.loads((sample.path / "config.json").read_text())
+    del text["rope_theta"], text["rms_norm_eps"]  # transformers' defaults
+    (sample.path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    with sample.tensors() as t:
+        t.update({name.replace("model.", prefix, 1): t.pop(name) for name in list(t)})
+        t["vision_tower.encoder.layers.0.weight"] = torch.ones(3, 3)
+    sample.assert_right()
+    assert load_weight(sample.path, prefix + "layers.0.mlp.up_proj.weight").format == "bf16"
+
+
+def test_experts_that_transformers_keeps_fused(copy):
+    sample = copy("qwen3moe-bf16")
+    with sample.tensors() as t:
+        for module in (f"model.layers.{layer}.mlp.experts" for layer in range(2)):
+            gate, up, down = (
+                torch.stack([t.pop(f"{module}.{e}.{x}_proj.weight") for e in range(4)]) for x in ("gate", "up", "down")
+            )
+            t.update({f"{module}.gate_up_proj": torch.cat([gate, up], 1), f"{module}.down_proj": down})
+    sample.assert_right()
+
+
+def test_load_weight_finds_one_of_the_stacked_experts_and_suggests_names():
+    path = ROOT / "gptoss-mxfp4"
+    blocks = load_file(path / "model.safetensors")[LAYER + "mlp.experts.gate_up_proj_blocks"]
+    assert torch.equal(load_weight(path, LAYER + "mlp.experts.5.up_proj").codes, blocks[5, 1::2].flatten(1))
+    with pytest.raises(CheckpointError, match=f"nearest name is '{Q}'"):
+        load_weight(path, LAYER + "self_attn.qproj")
+
+
+@pytest.mark.parametrize("pattern", [Q, "q_proj", "model.layers.0*", "*.self_attn", r"re:.*\.q_proj$"])
+def test_ignore_lists_without_the_tensors(copy, pattern):
+    sample = copy("llama-w4a16-ct")
+    (sample.path / "model.safetensors").unlink()
+    with sample.json() as config:
+        config["quantization_config"]["ignore"].append(pattern)
+    checkpoint = Checkpoint.open(sample.path, weights=False)
+    first, last = checkpoint.products[0][0], checkpoint.products[-3][0]
+    assert [checkpoint.storages(matrix)[0].encoding.format for matrix in (first, last)] == ["bf16", "int4"]
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([torch.uint8, torch.bfloat16, torch.int64]), st.lists(st.integers(1, 4), max_size=3))
+    )
+)
+def test_files_are_read_as_the_library_wrote_them(tmp_path, specs):
+    tensors = {str(index): torch.randint(100, shape).to(dtype) for index, (dtype, shape) in enumerate(specs)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    source = shards.Shards(tmp_path, ["model.safetensors"], {})
+    assert set(source.headers) == set(tensors)
+    assert all(torch.equal(source.read(name), t) and source.read(name).dtype == t.dtype for name, t in tensors.items())
+
+
+@pytest.mark.gpu
+def test_a_tensor_of_many_pieces_reaches_the_gpu(tmp_path):
+    tensor = torch.randint(2**31, (9_000_001,))
+    save_file({"a": torch.ones(3).half(), "b": tensor}, tmp_path / "model.safetensors")
+    assert torch.equal(shards.Shards(tmp_path, ["model.safetensors"], {}).read("b", "cuda").cpu(), tensor)
