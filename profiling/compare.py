@@ -44,5 +44,5 @@ def _costs(results: Results) -> Iterator[tuple[str, float | None]]:
             yield f"{run.model}, {run.format}, {rate.workload} (us a token)", per_token
         for timeline in run.timelines:
             yield f"{run.model}, {run.format}, {timeline.workload} (us a step)", timeline.wall_us
-        if run.memory:
+        if run.memory and run.memory.peak_bytes:
             yield f"{run.model}, {run.format}, peak weight memory (MB)", run.memory.peak_bytes / 1e6

@@ -18,7 +18,9 @@ def select_device(name: str) -> torch.device:
         raise ValueError(f"--device is {name!r}; expected cuda, cuda:N or cpu")
     index, count = int(number or 0), torch.cuda.device_count()
     if index >= count:
-        raise ProfilingError(f"cannot use {name}: PyTorch sees {count} GPUs. To try the command out, pass --device cpu.")
+        raise ProfilingError(
+            f"cannot use {name}: PyTorch sees {count} GPUs. To try the command out, pass --device cpu."
+        )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -27,7 +29,7 @@ def measure_machine(device: torch.device) -> Machine:
     on_gpu = device.type == "cuda"
     data = torch.rand(2**29 if on_gpu else 2**20, device=device)  # far larger than the caches of a GPU
     total = data.new_empty(())
-    read_us = Replay([lambda: torch.sum(data, 0, out=total)], device, min_calls=4).median_us()
+    read_us = Replay([lambda: torch.sum(data, 0, out=total)], device, min_calls=4).median_us(3)
 
     side = 8192 if on_gpu else 128
     a, b, product = torch.randn(3, side, side, device=device, dtype=torch.bfloat16)  # zeros would multiply faster

@@ -84,7 +84,7 @@ class Timeline:
 class Memory:
     checkpoint_bytes: int
     weight_bytes: int
-    peak_bytes: int  # while loading
+    peak_bytes: int | None  # while loading; known on a GPU only
 
 
 @dataclass(frozen=True)

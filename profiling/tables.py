@@ -1,5 +1,6 @@
 """Results as tables, which the terminal and the HTML page both show."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 NAME_WIDTH = 72
+_ATTENTION = re.compile("atten|merge_lanes")  # in the names of the kernels that read the KV cache
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,9 @@ def model_tables(run: ModelRun, machine: Machine) -> Iterator[Table]:
         yield Table(f"{name}: tokens a second", ["workload", "measured", "limit", "share"], rows)
     if memory := run.memory:
         sizes = {"checkpoint": memory.checkpoint_bytes, "loaded": memory.weight_bytes, "peak": memory.peak_bytes}
-        rows = [[what, f"{size / 1e9:.3f}", f"{size / memory.checkpoint_bytes:.3f}"] for what, size in sizes.items()]
+        rows = [
+            [what, f"{size / 1e9:.3f}", f"{size / memory.checkpoint_bytes:.3f}"] for what, size in sizes.items() if size
+        ]
         yield Table(f"{name}: GPU memory for weights", ["", "GB", "over the checkpoint"], rows)
     if run.timelines:
         header = ["workload", "untraced", "host busy", "traced", "GPU idle", "attention", "KV read at"]
@@ -153,7 +157,7 @@ def model_tables(run: ModelRun, machine: Machine) -> Iterator[Table]:
 
 def _timeline_row(timeline: Timeline, machine: Machine) -> list[str]:
     idle = sum(charge.gap_us for charge in timeline.charges)
-    attention = sum(charge.gap_us + charge.own_us for charge in timeline.charges if "attention" in charge.name)
+    attention = sum(charge.gap_us + charge.own_us for charge in timeline.charges if _ATTENTION.search(charge.name))
     kv_rate = "-"
     if timeline.kv_bytes and attention:
         rate = timeline.kv_bytes / attention * 1e6

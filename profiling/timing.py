@@ -11,7 +11,6 @@ import torch
 Call = Callable[[], object]
 
 MIN_CALLS = 12  # in a graph, to spread the cost of launching it
-REPLAYS = 9
 MIN_REPLAYS, PATIENCE_US = 3, 80_000  # a slow graph is replayed fewer times
 MAX_COPIES = 1024
 
@@ -43,17 +42,17 @@ class Replay:
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3 / len(self._calls)
 
-    def median_us(self, patience_us: float = PATIENCE_US) -> float:
+    def median_us(self, replays: int) -> float:
         times: list[float] = []
-        while len(times) < MIN_REPLAYS or (len(times) < REPLAYS and sum(times) * len(self._calls) < patience_us):
+        while len(times) < replays and (len(times) < MIN_REPLAYS or sum(times) * len(self._calls) < PATIENCE_US):
             times.append(self.run())
         return statistics.median(times)
 
 
-def race(replays: Mapping[str, Replay]) -> dict[str, float]:
+def race(replays: Mapping[str, Replay], repeats: int) -> dict[str, float]:
     """Times all in order and then in reverse, so that a card that throttles as it warms up favours none."""
-    there = {name: replay.median_us() for name, replay in replays.items()}
-    back = {name: replays[name].median_us() for name in reversed(there)}
+    there = {name: replay.median_us(repeats) for name, replay in replays.items()}
+    back = {name: replays[name].median_us(repeats) for name in reversed(there)}
     return {name: (there[name] + back[name]) / 2 for name in replays}
 
 

@@ -2,10 +2,13 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 GEMM_FORMATS = ("nvfp4", "mxfp4", "int4", "int4-sym", "fp8", "bf16")
 MODEL_FORMATS = ("nvfp4", "mxfp4", "int4", "bf16")
+PEERS = ("cublas", "humming")
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("configs").glob("*.json"))}
 
 DECODE_PROMPT, PREFILL_BATCH, PREFILL_PROMPT = 512, 8, 2048
 
@@ -29,6 +32,24 @@ class Shape:
 
     def __str__(self) -> str:
         return f"{self.name} {self.n}x{self.k}".strip()
+
+
+LLAMA_SHAPES = (
+    Shape(6144, 4096, "qkv"),
+    Shape(4096, 4096, "o"),
+    Shape(28672, 4096, "gate_up"),
+    Shape(4096, 14336, "down"),
+)
+
+
+def split_format(text: str, formats: tuple[str, ...]) -> tuple[str, str | None]:
+    """NAME[:FORMAT]. A path may have a colon of its own."""
+    name, colon, format = text.rpartition(":")
+    if not colon or Path(text).exists():
+        return text, None
+    if format.strip().lower() not in formats:
+        raise ValueError(f"the format in {text!r} is {format!r}; expected one of {', '.join(formats)}")
+    return name, format.strip().lower()
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from mirgemm import Linear, ProjectionPack, SwiGLU
-from mirgemm.model.architectures import Description
 from mirgemm.profiling.gemm.operands import check, random_input, random_matrix, weight_in
 from mirgemm.profiling.results import Fusion
+from mirgemm.profiling.session import Session
 from mirgemm.profiling.timing import Replay, copies_to_miss_l2, race
 from mirgemm.profiling.workloads import Shape
+
+HIDDEN, QKV, GATE_UP = 4096, (4096, 1024, 1024), (14336, 14336)  # Llama-3.1-8B's
 
 
 class OneByOne(nn.ModuleList):
@@ -26,26 +28,26 @@ class UnfusedSwiGLU(nn.ModuleList):
         return nn.functional.silu(gate(x)).mul_(up(x))
 
 
-def time_fusions(
-    description: Description, format: str, token_counts: Sequence[int], device: torch.device, deterministic: bool
-) -> Iterator[Fusion]:
-    k, attention = description.hidden_size, description.layers[0].attention
-    qkv = [heads * attention.head_dim for heads in (attention.heads, attention.kv_heads, attention.kv_heads)]
-    gate_up = [description.layers[0].feed_forward.width] * 2
-    for name, widths in (("QKV pack", qkv), ("SwiGLU", gate_up)):
+def time_fusions(session: Session, format: str, token_counts: Sequence[int], repeats: int) -> Iterator[Fusion]:
+    k, device, deterministic = HIDDEN, session.device, session.results.deterministic
+    for name, widths in (("QKV pack", QKV), ("SwiGLU", GATE_UP)):
         weights = [weight_in(format, random_matrix(Shape(n, k), device)) for n in widths]
         linears = [Linear(weight, deterministic=deterministic) for weight in weights]
         modules: dict[str, nn.Module]
-        if widths is qkv:
+        if widths is QKV:
             modules = {"separate": OneByOne(linears), "fused": ProjectionPack(weights, deterministic=deterministic)}
         else:
-            modules = {"separate": UnfusedSwiGLU(linears), "fused": SwiGLU(*weights, deterministic=deterministic)}
+            modules = {
+                "separate": UnfusedSwiGLU(linears),
+                "fused": SwiGLU(weights[0], weights[1], deterministic=deterministic),
+            }
         count = copies_to_miss_l2(sum(weight.codes.nbytes for weight in weights), device)
         copies = {kind: [copy.deepcopy(module) for _ in range(count)] for kind, module in modules.items()}
         for tokens in token_counts:
             x = random_input(tokens, k, device)
             check(_joined(copies["fused"][-1](x)), _joined(copies["separate"][-1](x)))
-            us = race({kind: Replay([partial(one, x) for one in each], device) for kind, each in copies.items()})
+            replays = {kind: Replay([partial(one, x) for one in each], device) for kind, each in copies.items()}
+            us = race(replays, repeats)
             yield Fusion(f"{name} {'+'.join(map(str, widths))}x{k}", format, tokens, us["fused"], us["separate"])
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cutlass_plans.encoding import INT4_GROUPS
-from cutlass_plans.quantize import quantize
+from cutlass_plans.encoding import Encoding
+from cutlass_plans.quantization import quantize
 from cutlass_plans.weight import Weight
 from mirgemm.profiling.errors import WrongResult
 from mirgemm.profiling.workloads import Shape
@@ -28,14 +28,18 @@ def weight_in(format: str, dense: Tensor) -> Weight:
     if format == "fp8":
         row_scale = dense.abs().amax(1).float() / torch.finfo(torch.float8_e4m3fn).max
         return Weight("fp8", (dense / row_scale[:, None]).to(torch.float8_e4m3fn), row_scale=row_scale)
-    if not format.startswith("int4"):
-        return quantize(dense, format)
-    k = dense.shape[1]
-    weight = quantize(dense, "int4", group_size=next((group for group in INT4_GROUPS if k % group == 0), k))
-    if format == "int4-sym":
+    weight = quantize(dense, format.removesuffix("-sym"), search=False)
+    if format != "int4":
         return weight
-    zeros = torch.randint(7, 10, (len(dense), k // weight.group_size), device=dense.device, dtype=torch.uint8)
-    return replace(weight, zeros=zeros)
+    groups = len(dense), dense.shape[1] // weight.group_size
+    return replace(weight, zeros=torch.randint(7, 10, groups, device=dense.device, dtype=torch.uint8))
+
+
+def encoding_of(format: str, shape: Shape) -> Encoding:
+    try:
+        return weight_in(format, torch.ones(1, shape.k)).encoding
+    except ValueError as error:
+        raise ValueError(f"{shape}: {error}") from None
 
 
 def check(result: Tensor, exact: Tensor, tolerance: float = BF16_TOLERANCE) -> None:

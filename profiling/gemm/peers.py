@@ -3,14 +3,18 @@
 import json
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, partial
+from importlib.util import find_spec
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
-from mirgemm.profiling.gemm.operands import BF16_TOLERANCE
+from cutlass_plans.quantization import largest_group
+from mirgemm.profiling.gemm.operands import BF16_TOLERANCE, random_matrix
 from mirgemm.profiling.timing import Call, copies_to_miss_l2
+from mirgemm.profiling.workloads import Shape
 
 
 class Peer(Protocol):
@@ -44,48 +48,64 @@ class Humming:
         "int4-sym": {"dtype": "uint4"},
     }
 
-    def __init__(self, dense: Tensor, format: str, group_size: int) -> None:
-        from humming.layer import HummingLayer
-
-        self._device = dense.device
-        with self._device:
-            self._layer = HummingLayer(
-                *dense.shape,
-                weight_config=self.SCHEMES[format] | {"group_size": group_size},
-                pad_n_to_multiple=256,
-                pad_k_to_multiple=128,
-                torch_dtype=torch.bfloat16,
-            )
-        self._layer.load_from_unquantized(dense)
-        self._layer.transform()
+    def __init__(self, dense: Tensor, format: str) -> None:
+        self._dense, self._format = dense, format
 
     @staticmethod
-    def compile_together(peers: Iterable["Humming"], token_counts: Sequence[int]) -> None:
-        """Fills Humming's cache on all cores. A kernel that fails here fails again, in the open, when it is called."""
-        with ThreadPoolExecutor() as pool:
+    def is_installed() -> bool:
+        return find_spec("humming") is not None
+
+    @staticmethod
+    def compile(cases: Iterable[tuple[Shape, str]], token_counts: Sequence[int], device: torch.device) -> None:
+        """Fills Humming's cache on all cores. What fails here fails again, in the open, when it is called."""
+        peers = [Humming(random_matrix(shape, device), format) for shape, format in cases]
+        with ThreadPoolExecutor(initializer=partial(torch.cuda.set_device, device)) as pool:
             for peer in peers:
-                for tokens in token_counts:
-                    pool.submit(peer._compile, tokens)
-
-    def _compile(self, tokens: int) -> None:
-        from humming.kernel.humming import HummingKernel
-
-        torch.cuda.set_device(self._device)  # this is a new thread
-        HummingKernel.prepare_kernels(self._layer.humming_config.to_str(), None, self._tuning(tokens))
-
-    def _tuning(self, tokens: int) -> str:
-        from humming.tune import get_heuristics_config
-
-        return json.dumps(get_heuristics_config(self._layer.humming_config, shape_m=tokens))
-
-    @cached_property
-    def _copies(self) -> list[dict[str, Tensor]]:
-        tensors = dict(self._layer.named_parameters())
-        count = copies_to_miss_l2(sum(tensor.nbytes for tensor in tensors.values()), self._device)
-        return [{name: tensor.clone() for name, tensor in tensors.items()} for _ in range(count)]
+                with suppress(Exception):
+                    config = peer._layer.humming_config
+                    for tokens in token_counts:
+                        pool.submit(_compile_kernel, config, _tuning(config, tokens))
 
     def calls(self, x: Tensor, out: Tensor) -> list[Call]:
         from humming.forward import humming_forward
 
-        shared = {"outputs": out, "locks": self._layer.locks, "tuning_config": self._tuning(len(x))}
-        return [partial(humming_forward, self._layer.humming_config, x, **shared, **copy) for copy in self._copies]
+        config = self._layer.humming_config
+        shared = {"outputs": out, "locks": self._layer.locks, "tuning_config": _tuning(config, len(x))}
+        return [partial(humming_forward, config, x, **shared, **copy) for copy in self._copies]
+
+    @cached_property
+    def _layer(self) -> Any:
+        from humming.layer import HummingLayer
+
+        n, k = self._dense.shape
+        group_size = largest_group(self._format.removesuffix("-sym"), [k])
+        with self._dense.device:
+            layer = HummingLayer(
+                n,
+                k,
+                weight_config=self.SCHEMES[self._format] | {"group_size": group_size},
+                pad_n_to_multiple=256,
+                pad_k_to_multiple=128,
+                torch_dtype=torch.bfloat16,
+            )
+        layer.load_from_unquantized(self._dense)
+        layer.transform()
+        return layer
+
+    @cached_property
+    def _copies(self) -> list[dict[str, Tensor]]:
+        tensors = dict(self._layer.named_parameters())
+        count = copies_to_miss_l2(sum(tensor.nbytes for tensor in tensors.values()), self._dense.device)
+        return [{name: tensor.clone() for name, tensor in tensors.items()} for _ in range(count)]
+
+
+def _tuning(config: Any, tokens: int) -> str:
+    from humming.tune import get_heuristics_config
+
+    return json.dumps(get_heuristics_config(config, shape_m=tokens))
+
+
+def _compile_kernel(config: Any, tuning: str) -> None:
+    from humming.kernel.humming import HummingKernel
+
+    HummingKernel.prepare_kernels(config.to_str(), None, tuning)

@@ -18,12 +18,11 @@ TOOL = Tool("nsys", "Nsight Systems", ".nsys-rep")
 REPORTS = ("cuda_gpu_trace", "nvtx_gpu_proj_sum")
 
 
-def record(target: Mapping[str, Any], report: Path) -> None:
+def record(target: Mapping[str, Any], report: Path, full: bool) -> None:
     options = [
         "profile",
         "--trace=cuda,nvtx",
-        "--sample=none",
-        "--cpuctxsw=none",
+        *([] if full else ["--sample=none", "--cpuctxsw=none"]),
         "--cuda-graph-trace=node",
         "--capture-range=cudaProfilerApi",
         "--capture-range-end=stop",

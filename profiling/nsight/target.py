@@ -3,50 +3,59 @@
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import product
+from contextlib import closing, contextmanager
 
 import torch
 
-from cutlass_plans.product import matmul
-from cutlass_plans.packing import pack
-from cutlass_plans.tracing import span
-from mirgemm.profiling.cli import reporting_errors
+from cutlass_plans import matmul, pack
+from mirgemm.profiling.cli import exit_status
 from mirgemm.profiling.gemm.operands import random_input, random_matrix, weight_in
 from mirgemm.profiling.machine import select_device
 from mirgemm.profiling.whole_model.driver import Driver
 from mirgemm.profiling.whole_model.subject import open_subject
-from mirgemm.profiling.workloads import Shape, Workload
+from mirgemm.profiling.workloads import GEMM_FORMATS, Shape, Workload, split_format
 
 
-def run_products(
-    device: str, shapes: Sequence[str], formats: Sequence[str], tokens: Sequence[int], deterministic: bool
+def run(
+    target: str, device: str, tokens: Sequence[int], layers: int | None, deterministic: bool, eager: bool, workload: str
 ) -> None:
-    gpu, calls = select_device(device), []
-    for shape, format in product(map(Shape.parse, shapes), formats):
-        packed = pack(weight_in(format, random_matrix(shape, gpu)))
-        for count in tokens:
-            x = random_input(count, shape.k, gpu)
-            calls.append((x, packed, matmul(x, packed, deterministic=deterministic)))
-    with _profiled(), span("gemm"):
-        for x, packed, out in calls:
+    name, format = split_format(target, GEMM_FORMATS)
+    try:
+        shape = Shape.parse(name)
+    except ValueError:
+        return _run_model(target, select_device(device), layers, deterministic, eager, Workload.parse(workload))
+    _run_products(shape, select_device(device), format or "nvfp4", tokens, deterministic)
+
+
+def _run_products(shape: Shape, device: torch.device, format: str, tokens: Sequence[int], deterministic: bool) -> None:
+    packed = pack(weight_in(format, random_matrix(shape, device)))
+    inputs = [random_input(count, shape.k, device) for count in tokens]
+    outputs = [matmul(x, packed, deterministic=deterministic) for x in inputs]
+    with _profiled(device):
+        for x, out in zip(inputs, outputs, strict=True):
             matmul(x, packed, out=out, deterministic=deterministic)
 
 
-def run_model(
-    device: str, model: str, format: str | None, layers: int | None, workload: str, deterministic: bool, eager: bool
+def _run_model(
+    model: str, device: torch.device, layers: int | None, deterministic: bool, eager: bool, workload: Workload
 ) -> None:
-    subject, work = open_subject(model, format, layers), Workload.parse(workload)
-    with (
-        Driver(subject, [work], select_device(device), deterministic, eager) as driver,
-        driver.warmed_up(work) as run_once,
-        _profiled(),
-    ):
-        run_once()
+    with closing(Driver(open_subject(model, layers, deterministic), [workload], device)) as driver:
+        if eager:
+            driver.turn_graphs_off()
+        if workload.phase == "decode":
+            with driver.decoding(workload) as step, _profiled(device):
+                step()
+        else:
+            driver.generate(workload, 1)
+            with _profiled(device):
+                driver.generate(workload, 1)
 
 
 @contextmanager
-def _profiled() -> Iterator[None]:
+def _profiled(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
     torch.cuda.synchronize()
     with torch.cuda.profiler.profile():
         yield
@@ -54,6 +63,4 @@ def _profiled() -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    arguments = json.loads(sys.argv[1])
-    with reporting_errors():
-        (run_model if "model" in arguments else run_products)(**arguments)
+    sys.exit(exit_status(lambda: run(**json.loads(sys.argv[1]))))

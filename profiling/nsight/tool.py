@@ -49,7 +49,7 @@ class Tool:
 
     def run(self, *arguments: str | Path, makes: Path | None = None) -> str:
         """The tool's output. Both tools may exit with 0 and no report, so `makes` names the file that must appear."""
-        environment = os.environ | {"MIRGEMM_NVTX": "1"}
+        environment = os.environ | {"MIRGEMM_NVTX": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         done = subprocess.run(
             [self.locate(), *arguments], capture_output=True, encoding="utf-8", errors="replace", env=environment
         )
@@ -63,7 +63,7 @@ class Tool:
         if report.exists():
             raise ProfilingError(f"{report} exists; name another with --out")
         report.parent.mkdir(parents=True, exist_ok=True)
-        # -P: the working folder may have a `model.py` or `profiling.py` of the user's.
+        # With -P and PYTHONPATH it imports from where this process does, and not from the working folder.
         program = [sys.executable, "-P", "-m", "mirgemm.profiling.nsight.target", json.dumps(target)]
         name = str(report.absolute()).replace("%", "%%")  # both tools expand % in it
         self.run(*options, "-o", name, *program, makes=report)

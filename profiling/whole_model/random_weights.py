@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from cutlass_plans.encoding import INT4_GROUPS
+from cutlass_plans.quantization import largest_group
 from mirgemm.model.architectures import Description, describe, parts
 from mirgemm.model.checkpoint import Checkpoint, Header
 from mirgemm.model.checkpoint.compressed_tensors import quantization_config
@@ -41,19 +41,13 @@ class RandomTensors:
         return tensor
 
 
-def stored_formats(description: Description) -> tuple[str, ...]:
-    """gpt-oss's stacked experts are published in two formats, and no producer has a spelling for others."""
-    return ("bf16", "mxfp4") if _stacked(description) else ("bf16", "mxfp4", "nvfp4", "int4")
-
-
 def random_checkpoint(config: Mapping[str, Any], format: str, name: str) -> Checkpoint:
     description = describe(config)
     matrices = parts.matrices(description)
+    if _stacked(description) and format not in ("bf16", "mxfp4"):
+        raise ValueError(f"the format is {format}, but {description.model_type} is stored only in mxfp4 or bf16")
     widths = [matrix.shape[1] for matrix in matrices if matrix.role == "projection"]
-    groups = {"bf16": (1,), "nvfp4": (16,), "mxfp4": (32,), "int4": INT4_GROUPS}[format]
-    group = next((size for size in groups if all(k % size == 0 for k in widths)), None)
-    if group is None:
-        raise ValueError(f"{name} has inputs of {sorted(set(widths))} features; {format} needs multiples of {groups[-1]}")
+    group = 1 if format == "bf16" else largest_group(format, widths)
 
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     if format != "bf16":

@@ -1,0 +1,198 @@
+"""The `mirgemm-profile` command line. It imports torch only to measure, so `--help` and `compare` are instant."""
+
+import argparse
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from cutlass_plans.errors import PlanError
+from mirgemm.cli.arguments import positive_integer
+from mirgemm.extras import require
+from mirgemm.model.errors import CheckpointError
+from mirgemm.profiling.compare import compare
+from mirgemm.profiling.errors import ProfilingError
+from mirgemm.profiling.nsight import compute, systems
+from mirgemm.profiling.results import Results
+from mirgemm.profiling.workloads import GEMM_FORMATS, LLAMA_SHAPES, PEERS, PRESETS, Shape, Workload
+
+Value = TypeVar("Value")
+
+_MODEL = (
+    f"a checkpoint's folder or hub id; or, for random weights, a config.json or one of {', '.join(PRESETS)}. "
+    "Add :nvfp4, :mxfp4, :int4 or :bf16 to choose the format"
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = _parser().parse_args(argv)
+    args.command_line = shlex.join(["mirgemm-profile", *argv])
+    return exit_status(lambda: args.run(args))
+
+
+def exit_status(run: Callable[[], object]) -> int:
+    try:
+        run()
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except (ProfilingError, CheckpointError, PlanError, ValueError, OSError, MemoryError, ImportError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+def _gemm(args: argparse.Namespace) -> None:
+    from mirgemm.profiling.gemm.command import run
+
+    run(args)
+
+
+def _model(args: argparse.Namespace) -> None:
+    from mirgemm.profiling.whole_model.command import run
+
+    run(args)
+
+
+def _nsight(args: argparse.Namespace) -> None:
+    tool, report = args.tool, Path(args.target)
+    if report.suffix.lower() != tool.TOOL.suffix:
+        report = Path(str(args.out).removesuffix(tool.TOOL.suffix) + tool.TOOL.suffix)
+        target = {
+            name: getattr(args, name) for name in ("target", "device", "tokens", "layers", "deterministic", "eager")
+        }
+        tool.record(target | {"workload": str(args.workload)}, report, args.full)
+        print(f"The report is {report}\n")
+    elif not report.is_file():
+        raise ProfilingError(f"There is no file {report}")
+    print(*tool.read(report), sep="\n")
+
+
+def _compare(args: argparse.Namespace) -> None:
+    table, regressions = compare(Results.read(args.before), Results.read(args.after), args.tolerance / 100)
+    print(table)
+    if regressions:
+        raise ProfilingError(f"{len(regressions)} of {len(table.rows)} figures are over {args.tolerance:g}% worse.")
+
+
+def _report(args: argparse.Namespace) -> None:
+    from mirgemm.profiling.tables import all_tables
+
+    results = Results.read(args.results)
+    if not args.html and not args.svg:
+        print(*all_tables(results), sep="\n")
+        return
+    require("matplotlib", "plots")
+    from mirgemm.profiling.page import render_page, summary_svg
+
+    if args.html:
+        args.html.write_text(render_page(results), "utf-8")
+    if args.svg:
+        args.svg.write_bytes(summary_svg(results))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("mirgemm-profile", description="Where the time goes, and how far the limit is.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    gemm = command("gemm", "time single products beside cuBLAS and Humming", _gemm)
+    add = gemm.add_argument
+    add(
+        "shapes",
+        nargs="*",
+        type=_parsed(Shape.parse),
+        default=LLAMA_SHAPES,
+        metavar="NxK",
+        help="default: Llama-3.1-8B's",
+    )
+    add(
+        "--formats",
+        nargs="+",
+        type=str.lower,
+        choices=GEMM_FORMATS,
+        default=["nvfp4", "bf16"],
+        help="default: nvfp4 bf16",
+    )
+    _add_tokens(gemm, [1, 16, 64, 256, 1024, 4096])
+    add("--peers", nargs="*", type=str.lower, choices=PEERS, default=PEERS, help="default: both; no names for none")
+    add("--tiles", nargs="?", type=_at_least(1), const=float("inf"), default=0, metavar="FACTOR",
+        help="time every candidate tile, or those predicted to take at most FACTOR times the best")  # fmt: skip
+    add("--stock", action="store_true", help="time CUTLASS's own BF16 kernel as a tile; it compiles for over a minute")
+    add("--fusions", action="store_true", help="also time the QKV pack and SwiGLU against their products one by one")
+    add("--repeats", type=positive_integer, default=9, metavar="N", help="replays of a graph at most (default: 9)")
+
+    model = command("model", "time a whole model's decode and prefill", _model)
+    add, standard = model.add_argument, ["decode:1", "decode:8", "decode:64", "prefill"]
+    add("models", nargs="+", metavar="MODEL", help=_MODEL)
+    add("--workloads", nargs="+", type=_parsed(Workload.parse), default=list(map(Workload.parse, standard)),
+        metavar="PHASE[:BATCH[xPROMPT]]", help=f"default: {' '.join(standard)}")  # fmt: skip
+    add("--repeats", type=positive_integer, default=3, metavar="N", help="take the best of N runs (default: 3)")
+    add("--steady", action="store_true", help="quicker: time decode steps after one prefill, not whole generations")
+    add("--timeline", action="store_true", help="trace a step of each workload, kernel by kernel; --html does too")
+    add("--plans", type=Path, metavar="DIR", help="a bundle from `mirgemm precompile`")
+
+    for benchmark in gemm, model:
+        benchmark.add_argument("--json", type=Path, metavar="FILE", help="write the results, as they come")
+        benchmark.add_argument("--html", type=Path, metavar="FILE", help="write one page with tables and plots")
+
+    ncu = command("ncu", "run a shape or a model's step under Nsight Compute: what bounds each kernel", _nsight)
+    nsys = command("nsys", "run a shape or a model's step under Nsight Systems: ranges, kernels and gaps", _nsight)
+    for nsight, tool in (ncu, compute), (nsys, systems):
+        nsight.set_defaults(tool=tool)
+        add = nsight.add_argument
+        add("target", metavar="TARGET", help=f"NxK[:FORMAT], a MODEL[:FORMAT], or a {tool.TOOL.suffix} to read again")
+        _add_tokens(nsight, [1])
+        add("--workload", type=_parsed(Workload.parse), default="decode:1", help="of a model (default: decode:1)")
+        add("--out", type=Path, default="mirgemm", metavar="FILE", help=f"default: mirgemm{tool.TOOL.suffix}")
+        add("--full", action="store_true", help="record much more, for the tool's own window")
+    ncu.set_defaults(eager=True)
+    nsys.add_argument("--eager", action="store_true", help="decode without a graph, to see layers' and plans' ranges")
+
+    for each in model, ncu, nsys:
+        each.add_argument("--layers", type=positive_integer, metavar="N", help="of a model with random weights")
+    for each in gemm, model, ncu, nsys:
+        each.add_argument("--deterministic", action="store_true", help="use the kernels of deterministic=True")
+        each.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try the command out")
+
+    add = command("compare", "set two JSON files side by side, and fail on a regression", _compare).add_argument
+    add("before", type=Path, metavar="A.json")
+    add("after", type=Path, metavar="B.json")
+    add("--tolerance", type=_at_least(0), default=5.0, metavar="PERCENT", help="default: 5")
+
+    add = command("report", "show a JSON file again, as tables, a page or one plot", _report).add_argument
+    add("results", type=Path, metavar="RESULTS.json")
+    add("--html", type=Path, metavar="FILE", help="write one page with tables and plots")
+    add("--svg", type=Path, metavar="FILE", help="write one plot that sums the results up")
+    return parser
+
+
+def _add_tokens(parser: argparse.ArgumentParser, default: list[int]) -> None:
+    help = f"rows that a shape multiplies (default: {' '.join(map(str, default))})"
+    parser.add_argument("--tokens", nargs="+", type=positive_integer, default=default, metavar="N", help=help)
+
+
+def _parsed(parse: Callable[[str], Value]) -> Callable[[str], Value]:
+    def value(text: str) -> Value:
+        try:
+            return parse(text)
+        except ValueError as error:  # whose words argparse would replace with its own
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return value
+
+
+def _at_least(least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not float(text) >= least:
+            raise argparse.ArgumentTypeError(f"expected {least} or more, not {text!r}")
+        return float(text)
+
+    return number

@@ -1,0 +1,29 @@
+"""`mirgemm-profile gemm`."""
+
+from argparse import Namespace
+
+from mirgemm.profiling.gemm.fusions import time_fusions
+from mirgemm.profiling.gemm.operands import encoding_of
+from mirgemm.profiling.gemm.products import ProductBenchmark
+from mirgemm.profiling.session import measuring
+from mirgemm.profiling.tables import fusion_table, product_tables
+
+
+def run(args: Namespace) -> None:
+    shapes, formats, tokens = (list(dict.fromkeys(each)) for each in (args.shapes, args.formats, args.tokens))
+    encodings = {encoding_of(format, shape) for format in formats for shape in shapes}
+    with measuring(args) as session:
+        results = session.results
+        benchmark = ProductBenchmark(session, tokens, args.peers, args.repeats, args.tiles, args.stock)
+        benchmark.compile(encodings, shapes, formats)
+        for format in formats:
+            first = len(results.products)
+            for product in (product for shape in shapes for product in benchmark.run(shape, format)):
+                results.products.append(product)
+                times = ", ".join(f"{name} {us:.1f}" for name, us in product.us.items())
+                session.progress(f"{product.shape} {format} at {product.tokens}: {times}")
+            session.show(product_tables(results.products[first:], results.machine))
+        if args.fusions:
+            for format in formats:
+                results.fusions.extend(time_fusions(session, format, tokens, args.repeats))
+            session.show([fusion_table(results.fusions)])
