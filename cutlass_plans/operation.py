@@ -20,12 +20,12 @@ struct Config {
 };
 static_assert(Tile<Config>::SHARED_BYTES == ${shared_bytes});
 
-extern "C" __global__ __launch_bounds__(${threads}, ${blocks})
+extern "C" __global__ __maxnreg__(${registers})
 void ${name}(const __grid_constant__ Params params) { gemm<Tile<Config>>(params); }
 """
 
 
-class WideningGemmOperation(GemmOperation):  # type: ignore[misc]
+class WideningGemmOperation(GemmOperation):
     """A is the weight, widened to BF16 on its way to the tensor cores, and B is the activations."""
 
     def __init__(self, kernel: GemmKernel) -> None:
@@ -63,10 +63,11 @@ class EmitWideningGemmInstance:
             "STEPS": description.threadblock_shape[2] // STEP,
             "STAGES": description.stages,
             "PAIR": description.cluster_shape[0],
+            "PERSISTENT": int(tile.persistent),
             "BUFFERS": tile.buffers,
             "FOLDS": int(tile.folds),
-            "PRODUCER_REGISTERS": tile.registers[0],
-            "CONSUMER_REGISTERS": tile.registers[1],
+            "PRODUCER_REGISTERS": tile.traded_registers[0],
+            "CONSUMER_REGISTERS": tile.traded_registers[1],
         }
         values = {
             "name": operation.procedural_name(),
@@ -74,8 +75,7 @@ class EmitWideningGemmInstance:
             "format": _policy(kernel.encoding),
             "constants": ", ".join(f"{name} = {value}" for name, value in constants.items()),
             "shared_bytes": kernel.shared_bytes,
-            "threads": tile.threads,
-            "blocks": tile.blocks,
+            "registers": tile.registers,
         }
         return str(cutlass.SubstituteTemplate(_TEMPLATE, {name: str(value) for name, value in values.items()}))
 

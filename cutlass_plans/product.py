@@ -21,12 +21,14 @@ def matmul(
     out_dtype: torch.dtype = torch.bfloat16,
     residual: Tensor | None = None,
     offsets: Tensor | None = None,
+    settled: bool = False,
     deterministic: bool = False,
 ) -> Tensor:
     """`x W^T` with the weight's epilogue, for bfloat16 `x` of [tokens, K].
 
     The result is written to `out`, or added to `residual` in place, and has that tensor's type. For stacked experts the
-    rows are sorted by expert, and int32 `offsets` says where each one's begin and where the last one's end.
+    rows are sorted by expert, and int32 `offsets` says where each one's begin and where the last one's end. If an
+    earlier product on the stream has used them they are `settled`, and this one starts to read its weights sooner.
     """
     form = weight.form
     if x.dim() != 2 or x.shape[1] != form.in_features or x.dtype != torch.bfloat16 or x.device != weight.device:
@@ -46,7 +48,7 @@ def matmul(
     stride, inner_stride = x.stride()
     if inner_stride != 1 or stride % 8 or not stride or x.data_ptr() % 16:
         x = x.new_empty(tokens, round_up(form.in_features, 8))[:, : form.in_features].copy_(x)
-    plan = plan_on(Spec(tokens, form, out.dtype, accumulate, deterministic), x.get_device())
+    plan = plan_on(Spec(tokens, form, out.dtype, accumulate, deterministic, settled), x.get_device())
     return plan.execute(x, weight, out, offsets)
 
 

@@ -16,7 +16,7 @@ from .tiles import HOPPER, Tile, tiles
 
 MAX_SPLIT = 8  # the largest cluster that every card has
 SEGMENT_UNIT = 4  # steps. Every stage of a deterministic tile divides it.
-_LIKE_STOCK = Tile(256, 128, 1, 2, wgmma=True, blocks=1, buffers=2, pair=2)
+_LIKE_STOCK = Tile(256, 128, 1, 2, wgmma=True, blocks=1, persistent=True, buffers=2, pair=2)
 
 
 class Card(NamedTuple):
@@ -59,9 +59,9 @@ def candidates(spec: Spec, card: Card) -> list[Choice]:
 def divisions(spec: Spec, tile: Tile) -> list[tuple[int, int]]:
     """The ways in which a tile can divide K, as (steps of a segment, blocks)."""
     steps = spec.form.steps
-    if tile.buffers:
+    if tile.persistent:
         segment = _fixed_segment(spec.form) if spec.deterministic else steps
-        writable = spec.out_dtype == torch.bfloat16 and spec.form.out_features % 8 == 0  # by TMA
+        writable = not tile.buffers or (spec.out_dtype == torch.bfloat16 and spec.form.out_features % 8 == 0)  # by TMA
         return [(segment, 1)] if writable and tile.folds == (segment < steps) else []
     if spec.deterministic:
         segments = {_fixed_segment(spec.form)}

@@ -16,6 +16,7 @@ class Spec(NamedTuple):
     out_dtype: torch.dtype = torch.bfloat16
     accumulate: bool = False  # the result is added to the output
     deterministic: bool = False  # a row's bits do not depend on `tokens`
+    settled: bool = False  # an earlier plan on the stream has used these offsets, so they need not be waited for
 
     def __str__(self) -> str:
         form = self.form

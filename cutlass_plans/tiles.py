@@ -1,7 +1,7 @@
 """The tiles that are compiled, and the resources that each takes. `csrc/tile.cuh` counts the same bytes."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from .encoding import STEP, TILE_ROWS, Encoding, ceil_div, round_up
 
@@ -10,6 +10,7 @@ STAGED_TOKENS = 64
 MAX_STAGES = 12
 
 _REGISTERS = 512  # for each lane of a multiprocessor's quarter, which holds every fourth warp
+_MOST_REGISTERS = 232
 # Shared memory for a block that is alone on its multiprocessor, and for one of two with room for a small third.
 _SHARED_BYTES = {"sm_90a": (227 << 10, 110 << 10), "sm_100a": (227 << 10, 110 << 10), "sm_120a": (99 << 10, 99 << 10)}
 
@@ -25,7 +26,8 @@ class Tile:
     k_groups: int = 1  # sets of warps that take turns along K
     wgmma: bool = False
     blocks: int = 2  # on a multiprocessor. With two, a kernel loads its weights while the one ahead still runs.
-    buffers: int = 0  # for each warpgroup's output. With any, the block is persistent and never splits K.
+    persistent: bool = False  # a block takes tile after tile, and never splits K
+    buffers: int = 0  # for each warpgroup's output, which TMA writes while a persistent block goes on
     pair: int = 1  # blocks that share their loads of the activations
     folds: bool = False  # a persistent block that sums K in segments, as a cluster would
 
@@ -33,7 +35,7 @@ class Tile:
     def name(self) -> str:
         mainloop = f"{'wgmma' if self.wgmma else 'mma'}_{self.rows}x{self.tokens}x{self.steps * STEP}"
         warps = f"_warps{self.row_warps}x{self.k_groups}"
-        stream = f"_stream{self.buffers}" * (self.buffers > 0) + "_twice" * (self.blocks > 1)
+        stream = (f"_stream{self.buffers}" if self.buffers else "_loop" * self.persistent) + "_twice" * (self.blocks > 1)
         return mainloop + warps + stream + "_pair" * (self.pair > 1) + "_fold" * self.folds
 
     @property
@@ -46,17 +48,28 @@ class Tile:
         return self.row_warps * self.k_groups
 
     @property
-    def registers(self) -> tuple[int, int]:
-        """A producer's and a consumer's, where the producer's warpgroup gives its own away. Else zeros."""
-        if not self.wgmma or self.blocks > 1:
-            return 0, 0
-        groups = self.warps // 4
-        at_launch = _REGISTERS // (groups + 1) // 8 * 8
-        return 40, min((at_launch * (groups + 1) - 40) // groups // 8 * 8, 232)
+    def threads(self) -> int:
+        """A block that is alone has a whole warpgroup for its two producers, which can give its registers away."""
+        return 32 * self.warps + (128 if self._trades_registers else 64)
 
     @property
-    def threads(self) -> int:
-        return 32 * self.warps + (128 if any(self.registers) else 32)
+    def registers(self) -> int:
+        """Of a thread at launch. A few-token block leaves half of every quarter's, whatever kernel comes beside it."""
+        warps = self.threads // 32
+        in_quarter = ceil_div(self.blocks * warps, 4) if self.wgmma else self.blocks * ceil_div(warps, 4)
+        return min(max(_REGISTERS // in_quarter // 8 * 8, 56), _MOST_REGISTERS)
+
+    @property
+    def traded_registers(self) -> tuple[int, int]:
+        """A producer's and a consumer's, or zeros where they keep what they have."""
+        if not self._trades_registers:
+            return 0, 0
+        groups = self.warps // 4
+        return 40, min((self.registers * (groups + 1) - 40) // groups // 8 * 8, _MOST_REGISTERS)
+
+    @property
+    def _trades_registers(self) -> bool:
+        return self.wgmma and self.blocks == 1
 
     def records(self, encoding: Encoding) -> int:
         """Of scales, in one stage."""
@@ -69,13 +82,13 @@ class Tile:
     def shared_bytes(self, encoding: Encoding, stages: int) -> int:
         operands = self.steps * STEP * (2 * self.tokens + self.rows * encoding.code_bits // 8)
         scales = round_up(self.rows * self.records(encoding) * encoding.scale_bytes, 128)
-        epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8
+        partials = 4 * self.k_groups * self.tokens * (self.rows + 4) * self.persistent
+        epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8 + partials
         return round_up(stages * (operands + scales), 1024) + epilogue + stages * 16
 
 
-def _stream(rows: int, tokens: int, steps: int = 1, warp_tiles: int = 1, **options: int) -> Tile:
-    return Tile(rows, tokens, steps, warp_tiles, **{"wgmma": True, "blocks": 1, "buffers": 2} | options)
-
+_loop = partial(Tile, persistent=True)
+_stream = partial(Tile, wgmma=True, blocks=1, persistent=True, buffers=2)
 
 _QUANTIZED = (
     Tile(32, 8, 8, 2, 8),
@@ -88,8 +101,8 @@ _QUANTIZED = (
     Tile(128, 64, 2, wgmma=True),
     Tile(256, 64, 2, 2, wgmma=True, blocks=1),
     Tile(128, 128, 1, wgmma=True, blocks=1),
-    _stream(192, 128),
-    _stream(128, 256),
+    _stream(192, 128, 1),
+    _stream(128, 256, 1),
     _stream(128, 128, 2, folds=True),
 )
 _DENSE = (
@@ -99,9 +112,9 @@ _DENSE = (
     Tile(64, 64, 1, wgmma=True),
     Tile(128, 64, 1, wgmma=True),
     Tile(128, 128, 1, wgmma=True, blocks=1),
-    _stream(192, 128),
-    _stream(128, 256, pair=2),
-    _stream(128, 128, folds=True),
+    _stream(192, 128, 1),
+    _stream(128, 256, 1, pair=2),
+    _stream(128, 128, 1, folds=True),
 )
 _WITHOUT_WGMMA = (Tile(64, 32, 2), Tile(128, 64, 1, 2, blocks=1))
 
@@ -109,7 +122,7 @@ _WITHOUT_WGMMA = (Tile(64, 32, 2), Tile(128, 64, 1, 2, blocks=1))
 @cache
 def tiles(encoding: Encoding, arch: str, deterministic: bool) -> tuple[Tile, ...]:
     """Every tile that a plan may choose. Warps that take turns along K would sum in an order of their own."""
-    listed = _DENSE if encoding.format == "bf16" else _QUANTIZED
+    listed: tuple[Tile, ...] = _DENSE if encoding.format == "bf16" else _QUANTIZED
     if arch != HOPPER:
         listed = (*(tile for tile in listed if not tile.wgmma), *_WITHOUT_WGMMA)
     return tuple(tile for tile in listed if (tile.k_groups == 1 if deterministic else not tile.folds))

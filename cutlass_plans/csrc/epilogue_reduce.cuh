@@ -1,5 +1,5 @@
-// The epilogue of a block that computes one tile. It adds, in a fixed order, the sums of the warps and of the cluster's
-// blocks that shared K, and writes any N in either type.
+// The epilogue for few tokens. It adds, in a fixed order, the sums of the warps and of the cluster's blocks that shared
+// K, and writes any N in either type.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -10,22 +10,22 @@ namespace mirgemm {
 
 template <class T>
 struct ReduceEpilogue {
-  // The partial sums, [k group][token][row], take the ring's place. The padding spreads the tokens over the banks.
-  static constexpr int PITCH = T::ROWS + 4;
-  static_assert(T::K_GROUPS * T::TOKENS * PITCH * sizeof(float) <= T::RING_BYTES);
+  static constexpr int PITCH = T::PITCH;
+  static_assert(T::PARTIAL_BYTES <= T::RING_BYTES && T::ROWS <= T::CONSUMERS);
 
   const Params& p;
   const Work& work;
+  Affine affine;
 
-  // Made before the mainloop, which hides these loads.
-  __device__ ReduceEpilogue(const Params& p, const Work& work, const Role<T>&) : p(p), work(work) {
-    for (int row = threadIdx.x; row < T::ROWS; row += T::CONSUMERS) affines()[row] = Affine::of(p, work, row);
-  }
+  // Made before the mainloop, which hides this load.
+  __device__ ReduceEpilogue(const Params& p, const Work& work, const Role<T>&)
+      : p(p), work(work), affine(Affine::of(p, work, threadIdx.x % T::ROWS)) {}
 
   __device__ void store(const Role<T>& role, const typename T::Accumulators& sums) const {
     synchronize<T::CONSUMERS>(1);
     share(role, sums);
-    if (p.split > 1)
+    if (threadIdx.x < T::ROWS) affines()[threadIdx.x] = affine;
+    if (split() > 1)
       cute::cluster_sync();
     else
       synchronize<T::CONSUMERS>(1);
@@ -33,7 +33,7 @@ struct ReduceEpilogue {
     // A thread takes two runs of four rows of a token: a gate's and its up's, or one from each half of the tile.
     constexpr int RUNS = T::ROWS / 8;
     const int first = __clusterRelativeBlockRank() * T::CONSUMERS + threadIdx.x;
-    for (int item = first; item < work.tokens * RUNS; item += p.split * T::CONSUMERS) {
+    for (int item = first; item < work.tokens * RUNS; item += split() * T::CONSUMERS) {
       const int token = item / RUNS, run = item % RUNS;
       const int row = p.gated ? run / 2 * 16 + run % 2 * 4 : 4 * run, apart = p.gated ? 8 : T::ROWS / 2;
       float y[2][4];
@@ -47,7 +47,7 @@ struct ReduceEpilogue {
         write(token, work.first_row + row + apart, y[1]);
       }
     }
-    if (p.split > 1) {  // a block's shared memory must outlive its readers
+    if (split() > 1) {  // a block's shared memory must outlive its readers
       __syncwarp();
       cute::cluster_arrive_relaxed();
       cute::cluster_wait();
@@ -55,21 +55,29 @@ struct ReduceEpilogue {
   }
 
  private:
-  __device__ static float* partials() { return reinterpret_cast<float*>(shared_memory()); }
+  __device__ int split() const { return T::PERSISTENT ? 1 : p.split; }
+
   __device__ static Affine* affines() { return reinterpret_cast<Affine*>(shared_memory() + T::RING_BYTES); }
 
+  // A block with only one tile has no more use for its ring.
+  __device__ static float* partials() {
+    return T::PERSISTENT ? reinterpret_cast<float*>(affines() + T::ROWS) : reinterpret_cast<float*>(shared_memory());
+  }
+
   __device__ void share(const Role<T>& role, const typename T::Accumulators& sums) const {
-    float* mine = partials() + (role.k_group * T::TOKENS + T::lane() % 4 * 2) * PITCH + T::lane() / 4;
+    const int token = T::lane() % 4 * 2;
+    float* mine = partials() + (role.k_group * T::TOKENS + token) * PITCH + T::lane() / 4;
 #pragma unroll
     for (int m = 0; m < T::WARP_TILES; ++m)
 #pragma unroll
-      for (int i = 0; i < T::TOKENS / 2; ++i)
-        mine[(i / 4 * 8 + i % 2) * PITCH + 16 * role.row_tile(m) + i % 4 / 2 * 8] = sums[m][i];
+      for (int i = 0; i < 4 * T::OCTETS; ++i)
+        if (T::TOKENS >= 8 || token + i % 2 < T::TOKENS)
+          mine[(i / 4 * 8 + i % 2) * PITCH + 16 * role.row_tile(m) + i % 4 / 2 * 8] = sums[m][i];
   }
 
   __device__ void gather(int token, int row, int apart, float (&y)[2][4]) const {
     constexpr int BATCH = 4;  // parts in flight together
-    const int parts = p.split * T::K_GROUPS;
+    const int parts = split() * T::K_GROUPS;
     float4 totals[2] = {};
     for (int first = 0; first < parts; first += BATCH) {
       float4 loaded[BATCH][2] = {};
@@ -77,7 +85,7 @@ struct ReduceEpilogue {
       for (int i = 0; i < BATCH; ++i)
         if (const int part = first + i; part < parts) {
           const float* from = partials() + (part % T::K_GROUPS * T::TOKENS + token) * PITCH + row;
-          if (p.split > 1) from = static_cast<const float*>(__cluster_map_shared_rank(from, part / T::K_GROUPS));
+          if (split() > 1) from = static_cast<const float*>(__cluster_map_shared_rank(from, part / T::K_GROUPS));
           loaded[i][0] = *reinterpret_cast<const float4*>(from);
           loaded[i][1] = *reinterpret_cast<const float4*>(from + apart);
         }

@@ -1,4 +1,4 @@
-// out = gate(x W^T * column_scale + bias), for any format, tile and grouping. The last warp produces; the others
+// out = gate(x W^T * column_scale + bias), for any format, tile and grouping. The last warps produce; the others
 // consume. The emitted source includes one of the two mainloops before this file.
 #pragma once
 
@@ -10,6 +10,10 @@
 
 namespace mirgemm {
 
+// Dependent launch. Before the wait a kernel may read its weight, and nothing else.
+__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // A persistent block takes every n-th tile. Any other has one.
 template <class T, class Body>
 __device__ void for_each_tile(const Params& p, Body body) {
@@ -17,19 +21,34 @@ __device__ void for_each_tile(const Params& p, Body body) {
 #pragma unroll 1
   for (uint32_t index = first;; index += __clusterGridDimInClusters().x) {
     const Work work = locate<T>(p, index);
-    if (work.tokens <= 0) return;
+    if (work.tokens <= 0) {
+      if (index == first) wait_for_previous_kernel();  // the next kernel counts on it
+      return;
+    }
     body(work, index == first);
-    if constexpr (!T::BUFFERS) return;
+    if constexpr (!T::PERSISTENT) return;
   }
 }
 
 template <class T>
-__device__ void produce(const Params& p) {
+__device__ void produce_weight(const Params& p) {
   Producer<T> producer{p};
-  for_each_tile<T>(p, [&](const Work& work, bool first) {
-    if (T::lane() == 0) producer.load(work, first);
+  for_each_tile<T>(p, [&](const Work& work, bool) {
+    if (T::lane() == 0) producer.load_weight(work);
     __syncwarp();
   });
+}
+
+template <class T>
+__device__ void produce_x(const Params& p) {
+  Producer<T> producer{p};
+  for_each_tile<T>(p, [&](const Work& work, bool first) {
+    if (first) wait_for_previous_kernel();
+    if (p.trigger == 1) let_next_kernel_start();
+    if (T::lane() == 0) producer.load_x(work);
+    __syncwarp();
+  });
+  let_next_kernel_start();
 }
 
 template <class T>
@@ -64,21 +83,21 @@ __device__ void consume(const Params& p) {
 
 template <class T>
 __device__ void gemm(const Params& p) {
-  let_next_kernel_start();
+  if (p.trigger == 0) let_next_kernel_start();
   if (threadIdx.x == T::CONSUMERS)
     for (const TensorMap* map = &p.x; map <= (T::SCALE_BYTES ? &p.scales : &p.codes); ++map)
-      cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(map));
+      Producer<T>::prefetch(*map);
   Ring<T>::initialize();
   if constexpr (T::PAIR > 1)
     cute::cluster_sync();
   else
     __syncthreads();
-  if (p.offsets)  // which weight to read is itself a result of the kernel ahead
-    wait_for_previous_kernel();
+  if (p.fresh_offsets) wait_for_previous_kernel();
 
   if (T::warp() >= T::WARPS) {
     if constexpr (T::CONSUMER_REGISTERS > 0) cutlass::arch::warpgroup_reg_dealloc<T::PRODUCER_REGISTERS>();
-    if (T::warp() == T::WARPS) produce<T>(p);
+    if (T::warp() == T::WARPS) produce_weight<T>(p);
+    if (T::warp() == T::WARPS + 1) produce_x<T>(p);
   } else {
     if constexpr (T::CONSUMER_REGISTERS > 0) cutlass::arch::warpgroup_reg_alloc<T::CONSUMER_REGISTERS>();
     consume<T>(p);

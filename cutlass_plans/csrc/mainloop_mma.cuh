@@ -9,7 +9,7 @@
 namespace mirgemm {
 
 // Four 8x8 matrices of a swizzled tile. Each lane names one row of one of them.
-__device__ inline void load_matrices(const char* tile, int row, int chunk, uint32_t (&to)[4]) {
+__device__ inline void load_matrices(const char* tile, uint32_t row, int chunk, uint32_t (&to)[4]) {
   const auto& source = *reinterpret_cast<const cute::uint128_t*>(tile + row * STEP_BYTES + (chunk ^ row % 8) * 16);
   cute::SM75_U32x4_LDSM_N::copy(source, to[0], to[1], to[2], to[3]);
 }
@@ -31,10 +31,10 @@ __device__ void multiply(Ring<T>& ring, const Role<T>& role, int stages, typenam
 
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        uint32_t b[T::TOKENS / 8][4];  // 8 tokens by 32 of K
+        uint32_t b[T::OCTETS][4];  // 8 tokens by 32 of K
 #pragma unroll
-        for (int n = 0; n < T::TOKENS / 8; ++n)
-          load_matrices(ring.x() + (step * T::TOKENS + 8 * n) * STEP_BYTES, lane % 8, 4 * half + lane / 8, b[n]);
+        for (int n = 0; n < T::OCTETS; ++n)
+          load_matrices(ring.x(), step * T::TOKENS + 8 * n + lane % 8 % T::TOKENS, 4 * half + lane / 8, b[n]);
 #pragma unroll
         for (int j = 0; j < 2; ++j)
 #pragma unroll
@@ -46,7 +46,7 @@ __device__ void multiply(Ring<T>& ring, const Role<T>& role, int stages, typenam
             else
               packed[m].widen(2 * half + j, a);
 #pragma unroll
-            for (int n = 0; n < T::TOKENS / 8; ++n) {
+            for (int n = 0; n < T::OCTETS; ++n) {
               float* d = sums[m] + 4 * n;
               cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[n][2 * j],
                                                         b[n][2 * j + 1], d[0], d[1], d[2], d[3]);

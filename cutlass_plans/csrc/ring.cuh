@@ -1,4 +1,4 @@
-// The ring of stages in shared memory, which the producer fills by TMA and the consumers empty.
+// The ring of stages in shared memory, which the producers fill by TMA and the consumers empty.
 #pragma once
 
 #include "tile.cuh"
@@ -16,7 +16,7 @@ struct Ring {
 
   __device__ static void initialize() {
     if (const int stage = threadIdx.x; stage < T::STAGES) {
-      Full::init(Ring{stage}.full(), 1);
+      Full::init(Ring{stage}.full(), PRODUCERS);
       Empty::init(Ring{stage}.empty(), T::WARPS * T::PAIR);
       cutlass::arch::fence_barrier_init();
     }
@@ -35,8 +35,12 @@ struct Ring {
   __device__ uint64_t* empty() const { return full() + T::STAGES; }
 
   __device__ void wait_until_full() const { Full::wait(full(), phase); }
-  __device__ void wait_until_empty() const { Empty::wait(empty(), phase ^ 1); }
-  __device__ void expect() const { Full::arrive_and_expect_tx(full(), T::X_BYTES + T::CODE_BYTES + T::SCALE_BYTES); }
+
+  // Waits until the stage is empty, and announces the bytes that one producer will bring.
+  __device__ void reserve(int bytes) const {
+    Empty::wait(empty(), phase ^ 1);
+    Full::arrive_and_expect_tx(full(), bytes);
+  }
 
   // Called by a whole warp. Each producer of a pair writes to both blocks, so both must hear.
   __device__ void release() const {

@@ -19,7 +19,7 @@ __device__ void find_expert(const Params& p, int tile, Work& work) {
 #pragma unroll 4
   for (int base = 0; base < p.experts; base += 32) {
     const int mine = base + T::lane();
-    const int begin = p.offsets[min(mine, p.experts)], end = p.offsets[min(mine + 1, p.experts)];
+    const int begin = __ldcg(p.offsets + min(mine, p.experts)), end = __ldcg(p.offsets + min(mine + 1, p.experts));
     const int tiles = (end - begin + T::TOKENS - 1) / T::TOKENS;
     int through = tiles;
 #pragma unroll
@@ -46,8 +46,8 @@ __device__ Work locate(const Params& p, uint32_t index) {
   Work work{token_tile * T::TOKENS, min(p.tokens - token_tile * T::TOKENS, T::TOKENS)};
   if (p.offsets) find_expert<T>(p, token_tile, work);
   work.first_row = (T::PAIR > 1 ? row_unit * T::PAIR + rank : row_unit) * T::ROWS;
-  work.first_step = T::BUFFERS ? 0 : rank * p.segment_steps;
-  work.end_step = T::BUFFERS ? p.steps : min(work.first_step + p.segment_steps, p.steps);
+  work.first_step = T::PERSISTENT ? 0 : rank * p.segment_steps;
+  work.end_step = T::PERSISTENT ? p.steps : min(work.first_step + p.segment_steps, p.steps);
   return work;
 }
 

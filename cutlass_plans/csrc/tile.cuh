@@ -14,6 +14,7 @@ namespace mirgemm {
 
 constexpr int STEP_BYTES = 128;  // a row of 64 BF16 values
 constexpr int STAGED_TOKENS = 64;
+constexpr int PRODUCERS = 2;  // warps
 
 template <class Config>
 struct Tile : Config {
@@ -23,6 +24,8 @@ struct Tile : Config {
   static constexpr int ROW_TILES = Config::ROW_WARPS * Config::WARP_TILES, ROWS = 16 * ROW_TILES;
   static constexpr int WARPS = Config::ROW_WARPS * Config::K_GROUPS, CONSUMERS = 32 * WARPS;
 
+  static constexpr int OCTETS = (Config::TOKENS + 7) / 8;  // fewer than 8 tokens are multiplied several times over
+
   static constexpr int RECORDS = (Config::STEPS + Format::RECORD_STEPS - 1) / Format::RECORD_STEPS;
   static constexpr int RECORD_WORDS = 8 * Format::SCALE_WORDS;
   static constexpr int X_BYTES = Config::STEPS * Config::TOKENS * STEP_BYTES;
@@ -30,13 +33,19 @@ struct Tile : Config {
   static constexpr int SCALE_BYTES = ROW_TILES * RECORDS * RECORD_WORDS * 4;
   static constexpr int SCALE_PITCH = (SCALE_BYTES + 127) / 128 * 128;
 
+  static_assert(X_BYTES % 1024 == 0);  // the swizzle's period
+
+  // The partial sums are [k group][token][row]. The padding spreads the tokens over the banks.
+  static constexpr int PITCH = ROWS + 4, PARTIAL_BYTES = Config::K_GROUPS * Config::TOKENS * PITCH * 4;
+
   // Shared memory: the stages' activations, codes and scales, then the epilogue's own, then the barriers.
   static constexpr int CODES_AT = Config::STAGES * X_BYTES, SCALES_AT = CODES_AT + Config::STAGES * CODE_BYTES;
   static constexpr int RING_BYTES = (SCALES_AT + Config::STAGES * SCALE_PITCH + 1023) / 1024 * 1024;
-  static constexpr int EPILOGUE_BYTES = Config::BUFFERS ? WARPS / 4 * Config::BUFFERS * STAGED_TOKENS * 128 : ROWS * 8;
+  static constexpr int EPILOGUE_BYTES = Config::BUFFERS ? WARPS / 4 * Config::BUFFERS * STAGED_TOKENS * 128
+                                                        : ROWS * 8 + Config::PERSISTENT * PARTIAL_BYTES;
   static constexpr int SHARED_BYTES = RING_BYTES + EPILOGUE_BYTES + Config::STAGES * 16;
 
-  using Accumulators = float[Config::WARP_TILES][Config::TOKENS / 2];
+  using Accumulators = float[Config::WARP_TILES][4 * OCTETS];
 
   // The compiler must know that a warp's index is uniform, to keep what follows from it in uniform registers.
   __device__ static int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }

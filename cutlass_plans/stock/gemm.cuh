@@ -3,8 +3,12 @@
 #pragma once
 
 // Without these, CUTLASS leaves out the waits that make a dependent launch safe.
+// sm_120a shares Hopper's kernel, which with the first would call a method that its scheduler lacks.
+#if __CUDA_ARCH__ == 900
 #define CUTLASS_ENABLE_GDC_FOR_SM90
+#else
 #define CUTLASS_ENABLE_GDC_FOR_SM100
+#endif
 
 #include <cutlass/cutlass.h>
 #include <cute/tensor.hpp>

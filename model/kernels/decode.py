@@ -16,11 +16,13 @@ from mirgemm.model.kernels.heads import Context, Heads
 from mirgemm.model.kernels.rope import rope_kernels, rotate_and_store
 
 _MAX_ROWS = 65535  # the grid's limit
-_PARAMS = ("12P4qi3f",)  # of csrc/decode_params.cuh
-_BLOCKS = {64: 2, 128: 2, 256: 1}  # on a multiprocessor, by head size: a warp holds a page in its registers
-_WARPS = 8
+_PARAMS = ("12P4q2i3f",)  # of csrc/decode_params.cuh
+_RESIDENT_WARPS = {64: 16, 128: 16, 256: 8}  # on a multiprocessor, by head size: a warp holds a page in its registers
+_WARPS = (4, 8)  # of a block: for many sequences, and for few
 _MAX_SPLIT = 16
-_PREFETCH = 1
+_FORCE_WARPS = 0
+_TRIGGER = 1
+_SPLIT = 0
 
 
 def store_and_attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, deterministic: bool) -> Tensor:
@@ -33,12 +35,12 @@ def store_and_attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Con
 def attention_kernels(description: AttentionDescription, arch: str, deterministic: bool) -> list[Kernel]:
     fused = _is_fused(description, arch, deterministic)
     kernels = rope_kernels(description, arch) + attend_kernels(description, arch, deterministic, decode=not fused)
-    return [*kernels, decode_kernel(description, arch)] if fused else kernels
+    return kernels + [decode_kernel(description, arch, warps) for warps in _WARPS if fused]
 
 
 def _is_fused(description: AttentionDescription, arch: str, deterministic: bool) -> bool:
     """Its order of summation is not that of prefill, and its clusters are larger than other targets promise."""
-    return description.head_dim in _BLOCKS and arch == "sm_90a" and not deterministic
+    return description.head_dim in _RESIDENT_WARPS and arch == "sm_90a" and not deterministic
 
 
 def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
@@ -48,23 +50,24 @@ def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context)
 @defined_by(_definition, interpretable=False)
 def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
     description, rows, out = heads.description, q.shape[0], q.new_empty(q.shape)
-    function, clusters, room = _loaded(description, q.get_device())
-    split = min(1 << max(room // (rows * clusters), 1).bit_length() - 1, _MAX_SPLIT)
+    clusters, card = description.heads // _heads_of_a_block(description), Card.of(q.get_device())
+    split = _SPLIT or min(max(card.multiprocessors // (rows * clusters), 1), _MAX_SPLIT)
+    function = _loaded(description, q.get_device(), _FORCE_WARPS or _WARPS[rows * clusters <= 2 * card.multiprocessors])
     tensors = (out, context.pages, q, k, v, context.table, context.lengths, context.slots)
     constants = (heads.frequencies, heads.sinks, heads.q_weight, heads.k_weight)
     function.launch(
         (split, clusters, rows),
         *(0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *constants)),
         *(q.stride(0), k.stride(0), v.stride(0), context.table.stride(0)),
-        *(heads.window, heads.scale, description.rope.scale, heads.eps),
+        *(heads.window, _TRIGGER, heads.scale, description.rope.scale, heads.eps),
         cluster=split,
     )
     return out
 
 
-def decode_kernel(description: AttentionDescription, arch: str) -> CudaKernel:
+def decode_kernel(description: AttentionDescription, arch: str, warps: int) -> CudaKernel:
     heads, dim = _heads_of_a_block(description), description.head_dim
-    shared_bytes = 2 * (heads + 2) * dim + 8 * heads * dim + 8 * _WARPS * heads * (dim // 2 + 2)
+    shared_bytes = 2 * (heads + 2) * dim + 8 * heads * dim + 16 * _MAX_SPLIT + 8 * warps * heads * (dim // 2 + 2)
     constants = {
         "HEADS": heads,
         "GROUP": description.heads // description.kv_heads,
@@ -73,13 +76,12 @@ def decode_kernel(description: AttentionDescription, arch: str) -> CudaKernel:
         "TURNING": len(description.rope.frequencies),
         "QK_NORM": description.qk_norm,
         "VALUE_NORM": description.value_norm,
-        "WARPS": _WARPS,
+        "WARPS": warps,
         "MAX_SPLIT": _MAX_SPLIT,
-        "PREFETCH": _PREFETCH,
         "SHARED_BYTES": shared_bytes,
     }
-    folder = Path(__file__).with_name("csrc")
-    return CudaKernel(folder, "attend_decode", tuple(constants.items()), 32 * _WARPS, _BLOCKS[dim], shared_bytes, arch)
+    folder, blocks = Path(__file__).with_name("csrc"), _RESIDENT_WARPS[dim] // warps
+    return CudaKernel(folder, "attend_decode", tuple(constants.items()), 32 * warps, blocks, shared_bytes, arch)
 
 
 def _heads_of_a_block(description: AttentionDescription) -> int:
@@ -88,9 +90,5 @@ def _heads_of_a_block(description: AttentionDescription) -> int:
 
 
 @cache
-def _loaded(description: AttentionDescription, device: int) -> tuple[Function, int, int]:
-    """The kernel, its clusters for each sequence, and the blocks that the card holds at once."""
-    card = Card.of(device)
-    kernel = decode_kernel(description, card.arch)
-    clusters = description.heads // _heads_of_a_block(description)
-    return load(kernel, device, _PARAMS), clusters, card.multiprocessors * kernel.blocks
+def _loaded(description: AttentionDescription, device: int, warps: int) -> Function:
+    return load(decode_kernel(description, Card.of(device).arch, warps), device, _PARAMS)

@@ -27,6 +27,7 @@ class Routes(NamedTuple):
     experts: Tensor  # int32 [tokens * top_k]: each row's expert
     places: Tensor  # int32 [tokens, top_k]: the token's rows, from its best expert down
     weights: Tensor  # float32 [tokens, top_k]
+    settled: bool = False  # a product has used the offsets: see `matmul`
 
 
 def _route_definition(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
@@ -67,7 +68,7 @@ def route(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     if not tokens:
         routes.offsets.zero_()
     _dispatch(routing, width, most).launch(
-        (tokens, ceil_div(width, row_block(width))), *routes, x, logits, choices, earlier
+        (tokens, ceil_div(width, row_block(width))), *routes[:-1], x, logits, choices, earlier
     )
     return routes
 

@@ -34,5 +34,5 @@ class Experts:
     def __call__(self, hidden: Tensor) -> Tensor:
         x = prepare(hidden, self.norm)
         routes = route(x, self.router(x, dtype=torch.float32), self.routing)
-        y = self.down(self.gate_up(routes.rows, routes=routes), routes=routes)
+        y = self.down(self.gate_up(routes.rows, routes=routes), routes=routes._replace(settled=True))
         return combine(hidden, y, routes)

@@ -62,7 +62,8 @@ class Product:
             y = block_scaled.matmul(codes, scales, self.weight, out=out, residual=residual, deterministic=deterministic)
             return y.to(dtype)
         assert isinstance(x, Tensor)
-        offsets = routes.offsets if routes else None
+        offsets, settled = (routes.offsets, routes.settled) if routes else (None, False)
         return matmul(
-            x, self.weight, out=out, out_dtype=dtype, residual=residual, offsets=offsets, deterministic=deterministic
-        )
+            x, self.weight, out=out, out_dtype=dtype, residual=residual, offsets=offsets,
+            settled=settled, deterministic=deterministic,
+        )  # fmt: skip

@@ -30,7 +30,7 @@ __device__ Partial merge(int count, Part part) {
 template <class C>
 __device__ void finish(Shared<C>& shared, const float* sinks, bf16* out) {
   constexpr int PAIRS = C::HEADS * C::DIM / 2, THREADS = 32 * C::WARPS;
-  const int split = gridDim.x, share = PAIRS / split;
+  const int split = gridDim.x, share = (PAIRS + split - 1) / split;
   const auto write = [&](int pair, const Partial& all) {  // the sink joins the denominator here, and so only once
     const float factor = all.total > 0 ? __fdividef(1, all.total + exp2f(sinks[pair / (C::DIM / 2)] - all.peak)) : 0;
     reinterpret_cast<__nv_bfloat162*>(out)[pair] = __floats2bfloat162_rn(all.values.x * factor, all.values.y * factor);
@@ -49,7 +49,7 @@ __device__ void finish(Shared<C>& shared, const float* sinks, bf16* out) {
   }
   if (split == 1) return;
   cute::cluster_sync();
-  for (int i = threadIdx.x; i < share; i += THREADS)
+  for (int i = threadIdx.x; i < share && blockIdx.x * share + i < PAIRS; i += THREADS)
     write(blockIdx.x * share + i, merge<C::MAX_SPLIT>(split, [&](int b) { return shared.from_blocks[b * share + i]; }));
 }
 
@@ -59,7 +59,7 @@ __device__ void attend_decode(const Params& p) {
   auto& shared = *reinterpret_cast<Shared<C>*>(bytes);
   static_assert(sizeof(shared) <= C::SHARED_BYTES);
   constexpr int PAGE_ELEMENTS = 2 * PAGE * C::DIM;
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (p.trigger == 0) asm volatile("griddepcontrol.launch_dependents;");
   if (gridDim.x > 1)  // a block may be written to only once it has started
     cute::cluster_arrive_relaxed();
 
@@ -75,7 +75,7 @@ __device__ void attend_decode(const Params& p) {
   typename Softmax<C>::Keys keys;
   typename Softmax<C>::Values values;
   const auto prefetch = [&](int id) {  // L1 is too small for enough loads in flight to cover the way to memory
-    if (id >= 0 && lane() == 0 && C::PREFETCH)
+    if (id >= 0 && lane() == 0)
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(page_at(id)), "n"(2 * PAGE_ELEMENTS));
   };
   keys.load(page_at(id), slots_before(position, index));
@@ -85,6 +85,7 @@ __device__ void attend_decode(const Params& p) {
   if (gridDim.x > 1) cute::cluster_wait();
 
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (p.trigger == 1) asm volatile("griddepcontrol.launch_dependents;");
   const bf16 *k = p.k + row * p.k_stride + kv_head * C::DIM, *v = p.v + row * p.v_stride + kv_head * C::DIM;
   token.prepare(p, p.q + row * p.q_stride + first_head * C::DIM, k, v, shared);
   __syncthreads();
@@ -106,6 +107,7 @@ __device__ void attend_decode(const Params& p) {
     values.load(page_at(id), slots_before(position, index + stride));
     prefetch(next_id);
   }
+  asm volatile("griddepcontrol.launch_dependents;");
   softmax.share(shared);
   __syncthreads();
   finish(shared, p.sinks + first_head, p.out + (row * C::KV_HEADS * C::GROUP + first_head) * C::DIM);

@@ -14,7 +14,7 @@ struct Params {
   const int *table, *lengths, *slots;
   const float *frequencies, *sinks, *q_weight, *k_weight;
   int64_t q_stride, k_stride, v_stride, table_stride;
-  int window;
+  int window, trigger;
   float scale, rope_scale, eps;
 };
 
@@ -30,7 +30,7 @@ struct alignas(16) Partial {
 template <class C>
 struct Shared {
   alignas(16) bf16 vectors[C::HEADS + 2][C::DIM];  // the queries, then the new key and value
-  Partial from_blocks[C::HEADS * C::DIM / 2];
+  Partial from_blocks[C::HEADS * C::DIM / 2 + C::MAX_SPLIT];
   float2 values[C::WARPS][C::HEADS][C::DIM / 2 + 1];  // the padding spreads the heads over the banks
   float2 weights[C::WARPS][C::HEADS];                 // peak and total
 };

@@ -25,7 +25,7 @@ CASES = {
 
 
 def test_it_compiles_with_no_spills():
-    assert fetch(decode_kernel(PLAIN, "sm_90a")).spill_bytes == 0
+    assert [fetch(decode_kernel(PLAIN, "sm_90a", warps)).spill_bytes for warps in (4, 8)] == [0, 0]
 
 
 @pytest.mark.gpu
