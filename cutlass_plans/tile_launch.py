@@ -36,7 +36,14 @@ class TileLaunch:
         self._grid = (clusters * self._cluster, 1, 1)
         self._constants = (
             *(tokens, form.out_features, form.rows, form.experts, form.steps, choice.segment_steps, choice.split),
-            *(row_units, token_tiles, min(band, token_tiles), TRIGGER, form.experts > 0 and not (spec.settled and SETTLE), tensor_map.is_stepwise(form, tile)),
+            *(
+                row_units,
+                token_tiles,
+                min(band, token_tiles),
+                TRIGGER,
+                form.experts > 0 and not (spec.settled and SETTLE),
+                tensor_map.is_stepwise(form, tile),
+            ),
             *(spec.accumulate, spec.out_dtype == torch.float32, form.gate is not None, *(form.gate or Gate())),
         )
         self._function = load(GemmKernel(form.encoding, tile, card.arch), device, _PARAMS)

@@ -35,7 +35,9 @@ class Tile:
     def name(self) -> str:
         mainloop = f"{'wgmma' if self.wgmma else 'mma'}_{self.rows}x{self.tokens}x{self.steps * STEP}"
         warps = f"_warps{self.row_warps}x{self.k_groups}"
-        stream = (f"_stream{self.buffers}" if self.buffers else "_loop" * self.persistent) + "_twice" * (self.blocks > 1)
+        stream = (f"_stream{self.buffers}" if self.buffers else "_loop" * self.persistent) + "_twice" * (
+            self.blocks > 1
+        )
         return mainloop + warps + stream + "_pair" * (self.pair > 1) + "_fold" * self.folds
 
     @property

@@ -1,20 +1,22 @@
-"""The pictures of the HTML page."""
+"""The pictures of the HTML page, and the one that sums results up."""
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle
+from statistics import geometric_mean
+from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from mirgemm.profiling.results import CUBLAS, HUMMING, OURS, OURS_APART, Machine, Product, Timeline
-from mirgemm.profiling.tables import grouped, short
+from mirgemm.profiling.results import CUBLAS, HUMMING, OURS, OURS_APART, Machine, Product, Results, Timeline
+from mirgemm.profiling.tables import grouped, short, speedups
 from mirgemm.profiling.timeline import Charge, repeated_block
 
 WIDTH = 10.5  # inches
-LIMIT = {"color": "#999", "linestyle": ":"}
-STYLES = {
+LIMIT: dict[str, Any] = {"color": "#999", "linestyle": ":"}
+STYLES: dict[str, dict[str, Any]] = {
     CUBLAS: {"color": "#555", "marker": "s"},
     HUMMING: {"color": "#e08214", "marker": "^"},
     OURS_APART: {"color": "#92b8dc", "marker": "."},
@@ -81,6 +83,37 @@ def timeline_chart(timeline: Timeline) -> Figure:
         axes.set_yticks(range(len(block)), [short(charge.name) for charge in block], fontsize=8)
         axes.set(xlim=(0, 1.07 * (starts[-1] + lengths[-1])), ylim=(len(block) - 0.5, -0.5))
         axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def speedup_chart(results: Results) -> Figure:
+    """Each format beside its nearest peer: Humming where it ran, else cuBLAS."""
+    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="tokens", ylabel="the peer's time over ours")
+    axes.set_title(f"One product on {results.machine.device}: the geometric mean over the shapes")
+    axes.axhline(1, **LIMIT)
+    for format, products in grouped(results.products, lambda product: product.format).items():
+        peer = HUMMING if any(HUMMING in product.us for product in products) else CUBLAS
+        columns = sorted(grouped(products, lambda product: product.tokens).items())
+        if points := [(tokens, geometric_mean(each)) for tokens, column in columns if (each := speedups(column, peer))]:
+            axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=f"{format} against {peer}")
+            axes.legend(frameon=False)
+    counts = sorted({product.tokens for product in results.products})
+    axes.set_xticks(counts, [f"{tokens:,}" for tokens in counts])
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def rate_chart(results: Results) -> Figure:
+    rates = [(f"{run.model} in {run.format}, {rate.workload}", rate) for run in results.models for rate in run.rates]
+    figure = Figure(figsize=(WIDTH, 0.9 + 0.25 * len(rates)), layout="constrained")
+    axes = figure.add_subplot(xlim=(0, 115), xlabel=f"percent of the limit on {results.machine.device}")
+    shares = [100 * rate.tokens_per_second / rate.limit for _, rate in rates]
+    bars = axes.barh(range(len(rates)), shares, color=STYLES[OURS]["color"], tick_label=[name for name, _ in rates])
+    axes.bar_label(bars, [f"{rate.tokens_per_second:,.0f} tokens/s" for _, rate in rates], padding=2)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
     return figure
 
 

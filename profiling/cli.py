@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,16 +46,8 @@ def exit_status(run: Callable[[], object]) -> int:
     return 0
 
 
-def _gemm(args: argparse.Namespace) -> None:
-    from mirgemm.profiling.gemm.command import run
-
-    run(args)
-
-
-def _model(args: argparse.Namespace) -> None:
-    from mirgemm.profiling.whole_model.command import run
-
-    run(args)
+def _run_of(module: str) -> Callable[[argparse.Namespace], None]:
+    return lambda args: import_module(f"mirgemm.profiling.{module}").run(args)
 
 
 def _nsight(args: argparse.Namespace) -> None:
@@ -103,33 +96,22 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
-    gemm = command("gemm", "time single products beside cuBLAS and Humming", _gemm)
+    gemm = command("gemm", "time single products beside cuBLAS and Humming", _run_of("gemm.command"))
     add = gemm.add_argument
-    add(
-        "shapes",
-        nargs="*",
-        type=_parsed(Shape.parse),
-        default=LLAMA_SHAPES,
-        metavar="NxK",
-        help="default: Llama-3.1-8B's",
-    )
-    add(
-        "--formats",
-        nargs="+",
-        type=str.lower,
-        choices=GEMM_FORMATS,
-        default=["nvfp4", "bf16"],
-        help="default: nvfp4 bf16",
-    )
+    add("shapes", nargs="*", type=_parsed(Shape.parse), default=LLAMA_SHAPES, metavar="NxK",
+        help="default: Llama-3.1-8B's")  # fmt: skip
+    add("--formats", nargs="+", type=str.lower, choices=GEMM_FORMATS, default=["nvfp4", "bf16"],
+        help="default: nvfp4 bf16")  # fmt: skip
     _add_tokens(gemm, [1, 16, 64, 256, 1024, 4096])
     add("--peers", nargs="*", type=str.lower, choices=PEERS, default=PEERS, help="default: both; no names for none")
     add("--tiles", nargs="?", type=_at_least(1), const=float("inf"), default=0, metavar="FACTOR",
         help="time every candidate tile, or those predicted to take at most FACTOR times the best")  # fmt: skip
     add("--stock", action="store_true", help="time CUTLASS's own BF16 kernel as a tile; it compiles for over a minute")
     add("--fusions", action="store_true", help="also time the QKV pack and SwiGLU against their products one by one")
+    add("--host", action="store_true", help="also time the host's share of an eager call against F.linear's")
     add("--repeats", type=positive_integer, default=9, metavar="N", help="replays of a graph at most (default: 9)")
 
-    model = command("model", "time a whole model's decode and prefill", _model)
+    model = command("model", "time a whole model's decode and prefill", _run_of("whole_model.command"))
     add, standard = model.add_argument, ["decode:1", "decode:8", "decode:64", "prefill"]
     add("models", nargs="+", metavar="MODEL", help=_MODEL)
     add("--workloads", nargs="+", type=_parsed(Workload.parse), default=list(map(Workload.parse, standard)),
@@ -137,8 +119,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--repeats", type=positive_integer, default=3, metavar="N", help="take the best of N runs (default: 3)")
     add("--steady", action="store_true", help="quicker: time decode steps after one prefill, not whole generations")
     add("--timeline", action="store_true", help="trace a step of each workload, kernel by kernel; --html does too")
-    add("--plans", type=Path, metavar="DIR", help="a bundle from `mirgemm precompile`")
 
+    startup = command("startup", "time a new process up to its first token", _run_of("whole_model.startup"))
+    company = command("company", "count one request's different results among others", _run_of("whole_model.company"))
+    for each in startup, company:
+        each.add_argument("model", metavar="MODEL", help=_MODEL)
+    add = company.add_argument
+    add("--runs", type=positive_integer, default=100, metavar="N", help="default: 100")
+    add("--prompt", type=positive_integer, default=3000, metavar="N", help="its tokens (default: 3000)")
+    add("--batch", type=positive_integer, default=256, metavar="N", help="the largest (default: 256)")
+
+    add = command("perplexity", "what each 4-bit format costs a model", _run_of("whole_model.perplexity")).add_argument
+    add("model", metavar="MODEL", help="a BF16 checkpoint's folder or hub id")
+    add("--text", type=Path, metavar="FILE", help="in UTF-8 (default: the language reference that Python ships)")
+    add("--windows", type=positive_integer, default=8, metavar="N", help="spread evenly over the text (default: 8)")
+    add("--window-tokens", type=positive_integer, default=512, metavar="N", help="default: 512")
+    add("--device", default="auto", help="cuda, cuda:N or cpu (default: the GPU if there is one)")
+
+    for each in model, startup:
+        each.add_argument("--plans", type=Path, metavar="DIR", help="a bundle from `mirgemm precompile`")
     for benchmark in gemm, model:
         benchmark.add_argument("--json", type=Path, metavar="FILE", help="write the results, as they come")
         benchmark.add_argument("--html", type=Path, metavar="FILE", help="write one page with tables and plots")
@@ -156,9 +155,9 @@ def _parser() -> argparse.ArgumentParser:
     ncu.set_defaults(eager=True)
     nsys.add_argument("--eager", action="store_true", help="decode without a graph, to see layers' and plans' ranges")
 
-    for each in model, ncu, nsys:
+    for each in model, startup, company, ncu, nsys:
         each.add_argument("--layers", type=positive_integer, metavar="N", help="of a model with random weights")
-    for each in gemm, model, ncu, nsys:
+    for each in gemm, model, startup, company, ncu, nsys:
         each.add_argument("--deterministic", action="store_true", help="use the kernels of deterministic=True")
         each.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try the command out")
 

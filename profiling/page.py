@@ -12,6 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from mirgemm.profiling import charts, tables
+from mirgemm.profiling.errors import ProfilingError
 from mirgemm.profiling.results import Results
 from mirgemm.profiling.tables import Table
 
@@ -40,6 +41,9 @@ def _parts(results: Results) -> Iterator[str | Picture | Table]:
     if results.fusions:
         yield "Fusions"
         yield tables.fusion_table(results.fusions)
+    if results.host_costs:
+        yield "Eager calls"
+        yield tables.host_table(results.host_costs)
     for run in results.models:
         yield f"{run.model} in {run.format}"
         yield from tables.model_tables(run, machine)
@@ -49,8 +53,19 @@ def _parts(results: Results) -> Iterator[str | Picture | Table]:
             yield from tables.charge_tables(timeline.workload, timeline.charges)
 
 
+def summary_svg(results: Results) -> bytes:
+    if not results.products and not results.models:
+        raise ProfilingError("the results have no product and no model to plot")
+    return _svg(partial(charts.speedup_chart if results.products else charts.rate_chart, results))
+
+
 def _picture(title: str, draw: Callable[[], Figure]) -> Picture:
+    return Picture(title, base64.b64encode(_svg(draw)).decode())
+
+
+def _svg(draw: Callable[[], Figure]) -> bytes:
     svg = io.BytesIO()
-    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):  # a name may have a $ in it
+    # A name may have a $ in it. The salt keeps the ids, and so the file, the same for the same results.
+    with matplotlib.rc_context({"text.parse_math": False, "font.size": 9, "svg.hashsalt": "mirgemm"}):
         draw().savefig(svg, format="svg", metadata={"Date": None})
-    return Picture(title, base64.b64encode(svg.getvalue()).decode())
+    return svg.getvalue()

@@ -59,6 +59,16 @@ class Fusion:
 
 
 @dataclass(frozen=True)
+class HostCost:
+    """Of one eager call."""
+
+    layer: str
+    format: str
+    us: float
+    peer_us: float  # of `F.linear`
+
+
+@dataclass(frozen=True)
 class Rate:
     workload: str
     tokens_per_second: float
@@ -103,6 +113,7 @@ class Results:
     deterministic: bool = False
     products: list[Product] = field(default_factory=list)
     fusions: list[Fusion] = field(default_factory=list)
+    host_costs: list[HostCost] = field(default_factory=list)
     models: list[ModelRun] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
@@ -128,7 +139,7 @@ def _build(kind: Any, value: Any, where: str) -> Any:
     container, parts = get_origin(kind) or kind, get_args(kind)
     if container is UnionType:
         return None if value is None and NoneType in parts else _build(parts[0], value, where)
-    expected = dict if is_dataclass(kind) else int | float if kind is float else container
+    expected: Any = dict if is_dataclass(container) else int | float if kind is float else container
     if not isinstance(value, expected) or (kind in (int, float) and not 0 <= value < math.inf):
         raise ValueError(f"{where} is {value!r:.40}; expected {container.__name__}")
     if container is list:

@@ -13,6 +13,7 @@ from mirgemm.profiling.results import (
     OURS,
     OURS_APART,
     Fusion,
+    HostCost,
     Machine,
     ModelRun,
     Product,
@@ -68,6 +69,8 @@ def all_tables(results: Results) -> Iterator[Table]:
         yield from product_tables(products, results.machine)
     if results.fusions:
         yield fusion_table(results.fusions)
+    if results.host_costs:
+        yield host_table(results.host_costs)
     for run in results.models:
         yield from model_tables(run, results.machine)
         for timeline in run.timelines:
@@ -126,13 +129,18 @@ def _tile_table(products: Sequence[Product]) -> Table:
 
 
 def fusion_table(fusions: Sequence[Fusion]) -> Table:
-    rows = [
-        [f.layer, f.format, f"{f.tokens:,}", f"{f.separate_us:.1f}", f"{f.fused_us:.1f}"]
-        + [f"{f.separate_us / f.fused_us:.2f}"]
-        for f in fusions
-    ]
+    rows = []
+    for each in fusions:
+        times = f"{each.separate_us:.1f}", f"{each.fused_us:.1f}", f"{each.separate_us / each.fused_us:.2f}"
+        rows.append([each.layer, each.format, f"{each.tokens:,}", *times])
     header = ["layer", "format", "tokens", "one by one", "fused", "speed-up"]
     return Table("Fused layers, in microseconds", header, rows, labels=2)
+
+
+def host_table(costs: Sequence[HostCost]) -> Table:
+    rows = [[c.layer, c.format, f"{c.peer_us:.1f}", f"{c.us:.1f}", f"{c.us / c.peer_us:.2f}"] for c in costs]
+    header = ["layer", "format", "F.linear", OURS, "ratio"]
+    return Table("The host's time for an eager call, in microseconds", header, rows, labels=2)
 
 
 def model_tables(run: ModelRun, machine: Machine) -> Iterator[Table]:

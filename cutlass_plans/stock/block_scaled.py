@@ -28,7 +28,7 @@ class _Family(NamedTuple):
 
 _FAMILIES = {
     "sm_100a": _Family((((128, 128, 256), 1), ((128, 64, 256), 1), ((128, 128, 256), 2)), 16384),
-    "sm_120a": _Family((((128, 128, 256), 1), ((256, 128, 128), 1)), 2048),
+    "sm_120a": _Family((((128, 128, 256), 1), ((128, 128, 128), 1)), 2048),
 }
 _ELEMENTS_PER_CLOCK = 114  # that one multiprocessor gets from L2: 64 bytes, at 4.5 bits each
 

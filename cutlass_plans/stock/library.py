@@ -75,7 +75,7 @@ class Library:
             (self._calls.mirgemm_resources, [POINTER(Resources)], None),
             (self._calls.mirgemm_locate, [POINTER(Problem), c_int, c_int, POINTER(c_int64)], None),
         ):
-            function.argtypes, function.restype = parameters, result
+            function.argtypes, function.restype = parameters, result  # type: ignore[assignment]
 
     def prepare(self, device: int) -> None:
         """Put the kernel on the device."""

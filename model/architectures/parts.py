@@ -81,13 +81,16 @@ def layer(description: Description, index: int) -> LayerParts:
         vectors["sinks"] = Vector(f"{prefix}.self_attn.sinks", attention.heads)
     if description.layer_scalars:
         vectors["scalar"] = Vector(f"{prefix}.layer_scalar", 1)
+    router = None
+    if mlp.routing:
+        router = Matrix(f"{prefix}.mlp.{mlp.routing.router}", (experts, hidden), mlp.bias, "router")
 
     return LayerParts(
         qkv=tuple(Matrix(f"{prefix}.self_attn.{x}_proj", (n, hidden), attention.qkv_bias) for x, n in widths.items()),
         out=Matrix(f"{prefix}.self_attn.o_proj", (hidden, queries), attention.out_bias),
         gate_up=(feed_forward("gate", (mlp.width, hidden)), feed_forward("up", (mlp.width, hidden))),
         down=feed_forward("down", (hidden, mlp.width)),
-        router=mlp.routing and Matrix(f"{prefix}.mlp.{mlp.routing.router}", (experts, hidden), mlp.bias, "router"),
+        router=router,
         vectors=vectors,
     )
 

@@ -1,6 +1,7 @@
 """Experts that share a tensor: gpt-oss's, in MXFP4 or BF16, and those that transformers 5 keeps fused."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -68,7 +69,7 @@ class Stack:
             weights = map(Weight.dense, dense.mT if self._gpt_oss else dense)
         else:
             blocks, scales = tensors.read(f"{name}_blocks", device), tensors.read_e8m0(f"{name}_scales", device)
-            weights = map(Weight, ["mxfp4"] * len(blocks), blocks.flatten(2), scales)
+            weights = map(partial(Weight, "mxfp4"), blocks.flatten(2), scales)
         n = self._matrices[0].shape[0]
         parts = [slice(i, None, count) if self._gpt_oss else slice(i * n, (i + 1) * n) for i in range(count)]
         for e, weight in enumerate(weights):

@@ -62,7 +62,7 @@ class Tensors:
         """Refuses NaN and infinity. The checks reduce, so that they need no memory beside a large tensor."""
         tensor = self.read_unchecked(name, device)
         if tensor.dtype == torch.float8_e4m3fn:  # its NaNs, 0x7F and 0xFF, are the largest int8 and the largest uint8
-            finite = tensor.view(torch.int8).max() != 0x7F and tensor.view(torch.uint8).max() != 0xFF
+            finite = int(tensor.view(torch.int8).max()) != 0x7F and int(tensor.view(torch.uint8).max()) != 0xFF
         else:
             finite = not tensor.is_floating_point() or all(map(math.isfinite, torch.aminmax(tensor)))
         if not finite:

@@ -52,9 +52,8 @@ def unflatten(operands: Sequence[Tensor | None], layout: str, deterministic: boo
         )
         form = Form(Encoding(*product["encoding"]), parsed["in_features"], width, gate if _is_fused(layout) else None)
         codes = codes.view(torch.bfloat16) if form.encoding.format == "bf16" else codes
-        weight = (BlockScaledWeight if product["block_scaled"] else PackedWeight)(
-            form, codes, scales, column_scale, bias
-        )
+        kind: Any = BlockScaledWeight if product["block_scaled"] else PackedWeight
+        weight = kind(form, codes, scales, column_scale, bias)
         products.append(
             Product(weight, InputForm(order, product["fp4_inputs"], input_scale), tuple(product["members"]))
         )

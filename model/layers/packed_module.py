@@ -120,7 +120,7 @@ class PackedModule(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}layout"] = torch.tensor(list(self._layout.encode()), dtype=torch.uint8)
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state: dict[str, Tensor],
         prefix: str,

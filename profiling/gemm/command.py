@@ -3,10 +3,11 @@
 from argparse import Namespace
 
 from mirgemm.profiling.gemm.fusions import time_fusions
+from mirgemm.profiling.gemm.host import time_host
 from mirgemm.profiling.gemm.operands import encoding_of
 from mirgemm.profiling.gemm.products import ProductBenchmark
 from mirgemm.profiling.session import measuring
-from mirgemm.profiling.tables import fusion_table, product_tables
+from mirgemm.profiling.tables import fusion_table, host_table, product_tables
 
 
 def run(args: Namespace) -> None:
@@ -27,3 +28,6 @@ def run(args: Namespace) -> None:
             for format in formats:
                 results.fusions.extend(time_fusions(session, format, tokens, args.repeats))
             session.show([fusion_table(results.fusions)])
+        if args.host:
+            results.host_costs.extend(cost for format in formats for cost in time_host(format, session.device))
+            session.show([host_table(results.host_costs)])

@@ -8,7 +8,7 @@ from time import perf_counter
 
 import torch
 
-from mirgemm import LLM, SamplingParams
+from mirgemm import SamplingParams
 from mirgemm.engine.graphs import padded_rows
 from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.profiling.results import Memory
@@ -28,11 +28,8 @@ class Driver:
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
             held = torch.cuda.memory_allocated(device)
-        self.llm = LLM(
-            checkpoint,  # type: ignore[arg-type]
-            device=device,
-            quantize=subject.options.quantize,
-            deterministic=subject.options.deterministic,
+        self.llm = subject.load(
+            device,
             max_model_len=max(map(final_length, workloads)),
             max_num_seqs=max(workload.batch for workload in workloads),
             max_num_batched_tokens=STEP_TOKENS,

@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from mirgemm.llm import LLM
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError
 from mirgemm.model.checkpoint.files import read_json
 from mirgemm.model.checkpoint.source import HeadersOnly
@@ -19,6 +23,10 @@ class Subject:
     @property
     def stored_bytes(self) -> int:
         return sum(header.nbytes for header in self.checkpoint.tensors.source.headers.values())
+
+    def load(self, device: torch.device, **arguments: Any) -> LLM:
+        arguments |= {"quantize": self.options.quantize, "deterministic": self.options.deterministic}
+        return LLM(self.checkpoint, device=device, **arguments)  # type: ignore[arg-type]
 
 
 def open_subject(text: str, layers: int | None, deterministic: bool) -> Subject:

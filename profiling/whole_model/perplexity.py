@@ -1,4 +1,4 @@
-"""Measure what each 4-bit format costs a BF16 model in perplexity, with and without the search for scales."""
+"""`mirgemm-profile perplexity`: what each 4-bit format costs a BF16 model, with and without the search for scales."""
 
 import argparse
 import math
@@ -11,18 +11,9 @@ import torch
 from tokenizers import Tokenizer
 
 from cutlass_plans.quantization import FORMATS
-from mirgemm.cli.arguments import positive_integer
 from mirgemm.llm import LLM
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.export import export
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: the language reference that Python ships)")
-    parser.add_argument("--windows", type=positive_integer, default=8, help="spread evenly over the text")
-    parser.add_argument("--window-tokens", type=positive_integer, default=512)
-    parser.add_argument("--device", default="auto")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -52,9 +43,3 @@ def run(args: argparse.Namespace) -> None:
     print(f"bf16    {perplexity(args.model):10.2f}", flush=True)
     for format in FORMATS:
         print(f"{format:7} {quantized(format, False):10.2f} {quantized(format, True):15.2f}", flush=True)
-
-
-if __name__ == "__main__":
-    command = argparse.ArgumentParser(description=__doc__)
-    add_arguments(command)
-    run(command.parse_args())
