@@ -57,7 +57,7 @@ def selftest(device: torch.device | str = "cuda", encodings: Iterable[Encoding] 
 def ragged_specs(encoding: Encoding) -> list[Spec]:
     """Every epilogue, on shapes that end inside a tile along every axis."""
     group = max(encoding.group_size, 32)
-    k, short_k = 17 * group, {"bf16": 36, "fp8": 36, "nvfp4": 48}.get(encoding.format, group)
+    k, short_k = 17 * group, {"bf16": 36, "fp8": 36, "nvfp4": 48}.get(encoding.format, 3 * group)
     return [
         Spec(3, Form(encoding, short_k, 301), torch.float32, accumulate=True),
         Spec(19, Form(encoding, k, 301), accumulate=True),

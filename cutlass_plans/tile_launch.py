@@ -12,10 +12,11 @@ from .selection import Card, Choice
 from .spec import Spec
 from .tiles import Tile
 
-_PARAMS = ("128s128s128s128s4Pq16i4f",)
+_PARAMS = ("128s128s128s128s4Pq17i4f",)
 _BAND_TOKENS = 2048  # with the rows that run beside them, they stay in L2
 _REMEMBERED_OPERANDS = 1024
 TRIGGER = 2
+PREFETCH = 0
 PER_SM = 1
 SETTLE = True
 
@@ -40,7 +41,7 @@ class TileLaunch:
                 row_units,
                 token_tiles,
                 min(band, token_tiles),
-                TRIGGER,
+                TRIGGER, PREFETCH * 1024 // int(tile.rows * tile.steps * 64 * form.encoding.bytes_per_weight),
                 form.experts > 0 and not (spec.settled and SETTLE),
                 tensor_map.is_stepwise(form, tile),
             ),

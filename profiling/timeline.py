@@ -6,7 +6,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import NamedTuple
 
-LONGEST_BLOCK = 96  # launches; a longer period is a whole step of a chunked prefill, not a layer
+LONGEST_BLOCK = 48  # launches; a longer period is a whole step of a chunked prefill, not a layer
 
 
 class Launch(NamedTuple):

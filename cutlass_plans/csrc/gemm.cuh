@@ -42,6 +42,16 @@ __device__ void produce_weight(const Params& p) {
 template <class T>
 __device__ void produce_x(const Params& p) {
   Producer<T> producer{p};
+  if (p.prefetch && !p.fresh_offsets) {
+    int stage = 0;
+    for (uint32_t index = __clusterIdx().x; stage < T::STAGES + p.prefetch; index += __clusterGridDimInClusters().x) {
+      const Work work = locate<T>(p, index);
+      if (work.tokens <= 0) break;
+      for (int step = work.first_step; step < work.end_step && stage < T::STAGES + p.prefetch; step += T::STEPS)
+        if (stage++ >= T::STAGES && T::lane() == 0) producer.prefetch_weight(work, step);
+      if (!T::PERSISTENT) break;
+    }
+  }
   for_each_tile<T>(p, [&](const Work& work, bool first) {
     if (first) wait_for_previous_kernel();
     if (p.trigger == 1) let_next_kernel_start();

@@ -69,10 +69,10 @@ class Engine:
         self._accepted: WeakSet[Request] = WeakSet()  # to start again from, should a step be cut short
         self._lock = threading.RLock()
         self._stepping = self._broken = self._closed = False
-        self._link.follow_caller()  # whose stream is still writing the weights and the buffers
+        self._link.mark_caller()  # whose stream is still writing the weights and the buffers
 
     def submit(self, requests: Iterable[Request]) -> None:
-        self._link.follow_caller()
+        self._link.mark_caller()
         self._arrivals.extend(requests)
 
     def cancel(self, requests: Iterable[Request]) -> None:
@@ -143,6 +143,7 @@ class Engine:
 
     def _step(self) -> None:
         self._receive()
+        self._link.follow_callers()
         preemptions = self.scheduler.preemptions
         chunks = self.scheduler.schedule()
         self.stats.preemptions += self.scheduler.preemptions - preemptions

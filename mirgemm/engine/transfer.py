@@ -1,5 +1,6 @@
 """Moves small arrays between the host and the device without stalling the stream that computes."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
+        self._callers: deque[torch.cuda.Event] = deque()
         if self.on_gpu:
             self._compute, self._copy = torch.cuda.Stream(device), torch.cuda.Stream(device)
 
@@ -21,10 +23,15 @@ class Link:
         with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._compute if self.on_gpu else None):
             yield
 
-    def follow_caller(self) -> None:
-        """Orders later steps after what the caller has queued, such as a tensor that a logits processor reads."""
+    def mark_caller(self) -> None:
+        """Notes what the caller has queued, such as a tensor that a logits processor reads. Any thread may call it."""
         if self.on_gpu:
-            self._compute.wait_stream(torch.cuda.current_stream(self.device))
+            self._callers.append(torch.cuda.current_stream(self.device).record_event())
+
+    def follow_callers(self) -> None:
+        """Orders later work after those marks. Only a step may: its stream could be in the middle of a capture."""
+        while self._callers:
+            self._compute.wait_event(self._callers.popleft())
 
     def upload(self, values: np.ndarray) -> Tensor:
         """The copy runs beside the current step and is over on return, so the next step has nothing to wait for."""

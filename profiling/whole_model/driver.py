@@ -26,6 +26,7 @@ class Driver:
         checkpoint, on_gpu = subject.checkpoint, device.type == "cuda"
         held = 0
         if on_gpu:
+            torch.cuda.init()
             torch.cuda.reset_peak_memory_stats(device)
             held = torch.cuda.memory_allocated(device)
         self.llm = subject.load(

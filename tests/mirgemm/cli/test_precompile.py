@@ -35,11 +35,9 @@ def run_without_compilers(script, **environment):
     """The last line that `script` prints, in a process that can neither import a compiler nor start one."""
     guard = """
 import subprocess, sys
-class NoCompilers:
-    def find_spec(self, name, *_):
-        assert name not in ("triton", "torch._dynamo", "cutlass_library", "transformers"), name
 import torch
-sys.meta_path.insert(0, NoCompilers())
+for name in "triton", "torch._dynamo", "cutlass_library", "transformers":
+    assert sys.modules.setdefault(name, None) is None, name
 subprocess.run = None
 """
     environment = os.environ | {name: str(value) for name, value in environment.items()}

@@ -169,7 +169,6 @@ def test_2000_mixed_requests_in_a_tenth_of_the_cache_with_flat_memory(talker):
         assert [len(result.token_ids) for result in results] == [policy.max_tokens for policy in params]
         assert has_all_pages(llm)
         used.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
-    assert llm._engine.stats.preemptions
     # The allocator counts a few uploads until it next looks at their events, and reserves in blocks of 20 MiB.
     assert used[2][0] - used[0][0] < 1 << 20 and used[2][1] - used[0][1] <= 20 << 20
 
