@@ -12,13 +12,9 @@ from .selection import Card, Choice
 from .spec import Spec
 from .tiles import Tile
 
-_PARAMS = ("128s128s128s128s4Pq17i4f",)
+_PARAMS = ("128s128s128s128s4Pq15i4f",)
 _BAND_TOKENS = 2048  # with the rows that run beside them, they stay in L2
 _REMEMBERED_OPERANDS = 1024
-TRIGGER = 2
-PREFETCH = 0
-PER_SM = 1
-SETTLE = True
 
 
 class TileLaunch:
@@ -30,21 +26,15 @@ class TileLaunch:
             token_tiles, band = min(tokens, tokens // tile.tokens + form.experts), 1
         clusters = row_units * token_tiles
         if tile.persistent:
-            clusters = min(clusters, card.multiprocessors * min(PER_SM, tile.blocks) // tile.pair)
+            clusters = min(clusters, card.multiprocessors * tile.blocks // tile.pair)
 
         self._spec, self._tile, self._device = spec, tile, device
         self._cluster = choice.split * tile.pair
         self._grid = (clusters * self._cluster, 1, 1)
         self._constants = (
             *(tokens, form.out_features, form.rows, form.experts, form.steps, choice.segment_steps, choice.split),
-            *(
-                row_units,
-                token_tiles,
-                min(band, token_tiles),
-                TRIGGER, PREFETCH * 1024 // int(tile.rows * tile.steps * 64 * form.encoding.bytes_per_weight),
-                form.experts > 0 and not (spec.settled and SETTLE),
-                tensor_map.is_stepwise(form, tile),
-            ),
+            *(row_units, token_tiles, min(band, token_tiles)),
+            *(form.experts > 0 and not spec.settled, tensor_map.is_stepwise(form, tile)),
             *(spec.accumulate, spec.out_dtype == torch.float32, form.gate is not None, *(form.gate or Gate())),
         )
         self._function = load(GemmKernel(form.encoding, tile, card.arch), device, _PARAMS)

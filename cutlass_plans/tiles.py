@@ -1,6 +1,6 @@
 """The tiles that are compiled, and the resources that each takes. `csrc/tile.cuh` counts the same bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 
 from .encoding import STEP, TILE_ROWS, Encoding, ceil_div, round_up
@@ -30,6 +30,7 @@ class Tile:
     buffers: int = 0  # for each warpgroup's output, which TMA writes while a persistent block goes on
     pair: int = 1  # blocks that share their loads of the activations
     folds: bool = False  # a persistent block that sums K in segments, as a cluster would
+    clocks: tuple[int, int] = field(kw_only=True)  # for each step, and for the rest of a tile: see `selection.predict`
 
     @property
     def name(self) -> str:
@@ -59,7 +60,7 @@ class Tile:
         """Of a thread at launch. A few-token block leaves half of every quarter's, whatever kernel comes beside it."""
         warps = self.threads // 32
         in_quarter = ceil_div(self.blocks * warps, 4) if self.wgmma else self.blocks * ceil_div(warps, 4)
-        return min(max(_REGISTERS // in_quarter // 8 * 8, 56), _MOST_REGISTERS)
+        return min(_REGISTERS // in_quarter // 8 * 8, _MOST_REGISTERS)
 
     @property
     def traded_registers(self) -> tuple[int, int]:
@@ -90,35 +91,50 @@ class Tile:
 
 
 _loop = partial(Tile, persistent=True)
+_wgmma = partial(Tile, wgmma=True)
 _stream = partial(Tile, wgmma=True, blocks=1, persistent=True, buffers=2)
 
+# The clocks are fitted to an H100's times, alone and inside decode steps. docs/architecture.md says how.
 _QUANTIZED = (
-    Tile(32, 8, 8, 2, 8),
-    Tile(48, 8, 4, 1, 4),
-    Tile(64, 8, 4, 2, 4),
-    Tile(128, 8, 4),
-    Tile(64, 16, 4, 2, 4),
-    Tile(128, 16, 4, 2, 2),
-    Tile(128, 32, 2, wgmma=True),
-    Tile(128, 64, 2, wgmma=True),
-    Tile(256, 64, 2, 2, wgmma=True, blocks=1),
-    Tile(128, 128, 1, wgmma=True, blocks=1),
-    _stream(192, 128, 1),
-    _stream(128, 256, 1),
-    _stream(128, 128, 2, folds=True),
+    _loop(16, 1, 16, 1, 8, clocks=(30, 550)),
+    Tile(16, 8, 8, 1, 8, clocks=(30, 800)),
+    _loop(32, 8, 8, 2, 8, clocks=(47, 500)),
+    _loop(48, 8, 8, 3, 8, clocks=(57, 1350)),
+    _loop(64, 8, 4, 2, 4, clocks=(72, 1750)),
+    Tile(64, 8, 4, clocks=(104, 500)),
+    Tile(112, 8, 4, clocks=(166, 800)),
+    Tile(32, 16, 8, 2, 8, clocks=(60, 1150)),
+    Tile(128, 16, 4, clocks=(196, 850)),
+    _wgmma(64, 32, 4, clocks=(140, 500)),
+    _wgmma(128, 32, 4, clocks=(226, 1100)),
+    _wgmma(64, 64, 2, clocks=(202, 750)),
+    _wgmma(128, 64, 2, clocks=(331, 1250)),
+    _wgmma(128, 128, 2, blocks=1, clocks=(588, 4700)),
+    _wgmma(192, 128, 1, blocks=1, clocks=(812, 6050)),
+    _stream(256, 64, 2, clocks=(687, 3000)),
+    _stream(128, 128, 2, clocks=(574, 2250)),
+    _stream(128, 128, 2, folds=True, clocks=(572, 3400)),
+    _stream(192, 128, 2, clocks=(786, 3750)),
+    _stream(128, 256, 1, pair=2, clocks=(1057, 5600)),
 )
 _DENSE = (
-    Tile(32, 8, 4, 1, 4),
-    Tile(64, 16, 2, 1, 2),
-    Tile(64, 32, 2, wgmma=True),
-    Tile(64, 64, 1, wgmma=True),
-    Tile(128, 64, 1, wgmma=True),
-    Tile(128, 128, 1, wgmma=True, blocks=1),
-    _stream(192, 128, 1),
-    _stream(128, 256, 1, pair=2),
-    _stream(128, 128, 1, folds=True),
+    _loop(16, 1, 8, 1, 8, clocks=(27, 650)),
+    _loop(16, 8, 8, 1, 8, clocks=(36, 700)),
+    Tile(32, 8, 4, 1, 4, clocks=(63, 750)),
+    _loop(16, 16, 8, 1, 8, clocks=(36, 750)),
+    _wgmma(64, 16, 2, clocks=(156, 50)),
+    _wgmma(64, 32, 2, clocks=(215, 50)),
+    _wgmma(64, 64, 2, blocks=1, clocks=(309, 1250)),
+    _wgmma(128, 64, 1, clocks=(405, 1900)),
+    _wgmma(128, 128, 1, blocks=1, clocks=(692, 3550)),
+    _stream(128, 64, 1, clocks=(380, 500)),
+    _stream(128, 128, 1, clocks=(628, 550)),
+    _stream(128, 128, 1, pair=2, folds=True, clocks=(634, 1450)),
+    _stream(192, 128, 1, clocks=(850, 2650)),
+    _stream(128, 256, 1, pair=2, clocks=(1107, 800)),
 )
-_WITHOUT_WGMMA = (Tile(64, 32, 2), Tile(128, 64, 1, 2, blocks=1))
+# No card has run these, so their clocks are estimates.
+_WITHOUT_WGMMA = (Tile(64, 32, 2, clocks=(170, 700)), Tile(128, 64, 1, 2, blocks=1, clocks=(480, 2500)))
 
 
 @cache

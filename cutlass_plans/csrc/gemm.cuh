@@ -10,7 +10,8 @@
 
 namespace mirgemm {
 
-// Dependent launch. Before the wait a kernel may read its weight, and nothing else.
+// Dependent launch. Before the wait a kernel may read its weight, and nothing else. It lets the next one start only
+// after the wait, so that one may also read all that this one was given.
 __device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
@@ -42,19 +43,9 @@ __device__ void produce_weight(const Params& p) {
 template <class T>
 __device__ void produce_x(const Params& p) {
   Producer<T> producer{p};
-  if (p.prefetch && !p.fresh_offsets) {
-    int stage = 0;
-    for (uint32_t index = __clusterIdx().x; stage < T::STAGES + p.prefetch; index += __clusterGridDimInClusters().x) {
-      const Work work = locate<T>(p, index);
-      if (work.tokens <= 0) break;
-      for (int step = work.first_step; step < work.end_step && stage < T::STAGES + p.prefetch; step += T::STEPS)
-        if (stage++ >= T::STAGES && T::lane() == 0) producer.prefetch_weight(work, step);
-      if (!T::PERSISTENT) break;
-    }
-  }
   for_each_tile<T>(p, [&](const Work& work, bool first) {
     if (first) wait_for_previous_kernel();
-    if (p.trigger == 1) let_next_kernel_start();
+    if (T::TOKENS <= 16) let_next_kernel_start();  // with more, its loads would only get in the way
     if (T::lane() == 0) producer.load_x(work);
     __syncwarp();
   });
@@ -93,7 +84,6 @@ __device__ void consume(const Params& p) {
 
 template <class T>
 __device__ void gemm(const Params& p) {
-  if (p.trigger == 0) let_next_kernel_start();
   if (threadIdx.x == T::CONSUMERS)
     for (const TensorMap* map = &p.x; map <= (T::SCALE_BYTES ? &p.scales : &p.codes); ++map)
       Producer<T>::prefetch(*map);

@@ -28,7 +28,6 @@ struct Params {
   int segment_steps;  // K is summed in segments of this length, each from zero
   int split;          // blocks of a cluster that take a segment each
   int row_units, token_tiles, band;
-  int trigger, prefetch;
   int fresh_offsets;  // they may be a result of the kernel ahead
   int stepwise;       // BF16 operands come a step at a time: their maps have no axis of steps
   int accumulate, fp32, gated;

@@ -39,19 +39,6 @@ struct Producer {
     }
   }
 
-  __device__ void prefetch_weight(const Work& work, int step) const {
-    const auto copy = [&](const TensorMap& map, char*, int c0, int c1, int c2) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, c0, c1, c2);
-    };
-    const int row = work.expert * p.rows + work.first_row;
-    if constexpr (T::DENSE)
-      for_bf16_boxes(p.codes, nullptr, T::ROWS, row, step, copy);
-    else
-      copy(p.codes, nullptr, 0, step, row / 16);
-    if constexpr (T::SCALE_BYTES > 0)
-      copy(p.scales, nullptr, step / T::Format::RECORD_STEPS * T::RECORD_WORDS, row / 16, 0);
-  }
-
   __device__ void load_x(const Work& work) {
     constexpr auto hint = uint64_t(Hint::EVICT_NORMAL);
     const auto copy = [&](const TensorMap& map, char* to, int c0, int c1, int c2) {

@@ -20,7 +20,7 @@ from mirgemm.model.kernels.heads import Context, Heads
 
 _SOURCE = "mirgemm.model.kernels.triton.attention"
 _LANES = 16
-_RUN_KEYS = 256
+_RUN_KEYS = 128
 _SPLIT_BELOW = 256  # (sequence, KV head) pairs: from here on they fill the GPU unsplit
 _DEFINITION_ROWS = 256  # bounds the scores that the definition holds at once
 
@@ -95,7 +95,7 @@ def _tile(dim_block: int, arch: str, lanes: bool) -> Tile:
     if TARGETS[arch].shared_bytes < 128 * 1024:
         return Tile(64 if dim_block <= 256 else 32, 32 if dim_block <= 128 else 16, min(dim_block, 128), 4, 3)
     if dim_block <= 128:
-        return Tile(64, 32 if lanes and dim_block == 128 else 64, dim_block, 4, 3)
+        return Tile(64, 32 if lanes and dim_block == 128 else 64, dim_block, 4, 3 if lanes else 2)
     return Tile(64, 32, 128 if lanes and dim_block == 512 else 256, 8, 3)
 
 

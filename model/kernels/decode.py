@@ -3,6 +3,7 @@
 from functools import cache
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from cutlass_plans.binaries.cuda_kernel import CudaKernel
@@ -12,17 +13,15 @@ from cutlass_plans.selection import Card
 from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.kernels.attention import attend, attend_kernels
 from mirgemm.model.kernels.dispatch import arch_of, defined_by
-from mirgemm.model.kernels.heads import Context, Heads
+from mirgemm.model.kernels.heads import COUNTERS, Context, Heads
 from mirgemm.model.kernels.rope import rope_kernels, rotate_and_store
 
 _MAX_ROWS = 65535  # the grid's limit
-_PARAMS = ("12P4q2i3f",)  # of csrc/decode_params.cuh
+_PARAMS = ("14P4q2i3f",)  # of csrc/decode_params.cuh
 _RESIDENT_WARPS = {64: 16, 128: 16, 256: 8}  # on a multiprocessor, by head size: a warp holds a page in its registers
 _WARPS = (4, 8)  # of a block: for many sequences, and for few
-_MAX_SPLIT = 16
-_FORCE_WARPS = 0
-_TRIGGER = 1
-_SPLIT = 0
+_MAX_SPLIT = 6  # blocks of a cluster. Larger ones crowd a few groups of multiprocessors, and share their bandwidth.
+_MAX_PARTS = 16  # clusters that share a long sequence
 
 
 def store_and_attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, deterministic: bool) -> Tensor:
@@ -39,7 +38,7 @@ def attention_kernels(description: AttentionDescription, arch: str, deterministi
 
 
 def _is_fused(description: AttentionDescription, arch: str, deterministic: bool) -> bool:
-    """Its order of summation is not that of prefill, and its clusters are larger than other targets promise."""
+    """Its order of summation is not that of prefill, and it is tuned for Hopper alone."""
     return description.head_dim in _RESIDENT_WARPS and arch == "sm_90a" and not deterministic
 
 
@@ -51,15 +50,18 @@ def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context)
 def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
     description, rows, out = heads.description, q.shape[0], q.new_empty(q.shape)
     clusters, card = description.heads // _heads_of_a_block(description), Card.of(q.get_device())
-    split = _SPLIT or min(max(card.multiprocessors // (rows * clusters), 1), _MAX_SPLIT)
-    function = _loaded(description, q.get_device(), _FORCE_WARPS or _WARPS[rows * clusters <= 2 * card.multiprocessors])
-    tensors = (out, context.pages, q, k, v, context.table, context.lengths, context.slots)
+    room = min(card.multiprocessors, COUNTERS) / (rows * clusters)
+    split = min(max(int(room), 1), _MAX_SPLIT)
+    parts = min(max(round(room / _MAX_SPLIT), 1), _MAX_PARTS)
+    partials = q.new_empty(parts, q.numel() // 2, 4, dtype=torch.float32) if parts > 1 else None
+    function = _loaded(description, q.get_device(), _WARPS[room >= 0.5])
+    tensors = (out, context.pages, partials, heads.arrivals, q, k, v, context.table, context.lengths, context.slots)
     constants = (heads.frequencies, heads.sinks, heads.q_weight, heads.k_weight)
     function.launch(
-        (split, clusters, rows),
+        (split * parts, clusters, rows),
         *(0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *constants)),
         *(q.stride(0), k.stride(0), v.stride(0), context.table.stride(0)),
-        *(heads.window, _TRIGGER, heads.scale, description.rope.scale, heads.eps),
+        *(heads.window, split, heads.scale, description.rope.scale, heads.eps),
         cluster=split,
     )
     return out
@@ -78,6 +80,7 @@ def decode_kernel(description: AttentionDescription, arch: str, warps: int) -> C
         "VALUE_NORM": description.value_norm,
         "WARPS": warps,
         "MAX_SPLIT": _MAX_SPLIT,
+        "MAX_PARTS": _MAX_PARTS,
         "SHARED_BYTES": shared_bytes,
     }
     folder, blocks = Path(__file__).with_name("csrc"), _RESIDENT_WARPS[dim] // warps

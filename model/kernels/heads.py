@@ -11,19 +11,21 @@ from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.batch import Batch
 
 LOG2_E = math.log2(math.e)  # the kernels' softmax is in base 2
+COUNTERS = 256  # at least one for each multiprocessor
 _NO_WINDOW = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
 class Heads:
-    """One layer's description, with the tensors that go with it. They are float32, and on the layer's device."""
+    """One layer's description, with the tensors that go with it. They are on the layer's device."""
 
     description: AttentionDescription
-    frequencies: Tensor
+    frequencies: Tensor  # float32, as are the next three
     sinks: Tensor  # [heads], times LOG2_E; -inf where there is none
     q_weight: Tensor | None  # the weights of the Q and K norms
     k_weight: Tensor | None
     eps: float
+    arrivals: Tensor  # int32 counters of the decode kernel, which it leaves at zero
 
     @staticmethod
     def of(
@@ -36,7 +38,8 @@ class Heads:
     ) -> "Heads":
         frequencies = torch.tensor(description.rope.frequencies, dtype=torch.float32, device=device)
         sinks = torch.full((description.heads,), -math.inf) if sinks is None else sinks.float() * LOG2_E
-        return Heads(description, frequencies, sinks.to(device), q_weight, k_weight, eps)
+        arrivals = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
+        return Heads(description, frequencies, sinks.to(device), q_weight, k_weight, eps, arrivals)
 
     @property
     def window(self) -> int:

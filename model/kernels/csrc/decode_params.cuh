@@ -8,24 +8,27 @@ namespace mirgemm {
 
 using bf16 = __nv_bfloat16;
 
-struct Params {
-  bf16 *out, *pages;
-  const bf16 *q, *k, *v;
-  const int *table, *lengths, *slots;
-  const float *frequencies, *sinks, *q_weight, *k_weight;
-  int64_t q_stride, k_stride, v_stride, table_stride;
-  int window, trigger;
-  float scale, rope_scale, eps;
-};
-
-constexpr int PAGE = 16;
-constexpr float NO_PEAK = -1e30f;  // finite, so that two of them subtract to 0
-
 // A softmax over some keys, for two features: the weighted values, the largest score, and the sum of 2^(score - peak).
 struct alignas(16) Partial {
   float2 values;
   float peak, total;
 };
+
+struct Params {
+  bf16 *out, *pages;
+  Partial* partials;   // [row][head block][part][pair of features], where clusters share a sequence
+  unsigned* arrivals;  // [row][head block][block of the cluster]: the parts that have been written
+  const bf16 *q, *k, *v;
+  const int *table, *lengths, *slots;
+  const float *frequencies, *sinks, *q_weight, *k_weight;
+  int64_t q_stride, k_stride, v_stride, table_stride;
+  int window;
+  int split;  // blocks of a cluster
+  float scale, rope_scale, eps;
+};
+
+constexpr int PAGE = 16;
+constexpr float NO_PEAK = -1e30f;  // finite, so that two of them subtract to 0
 
 template <class C>
 struct Shared {

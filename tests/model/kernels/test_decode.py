@@ -30,7 +30,9 @@ def test_it_compiles_with_no_spills():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("description", CASES.values(), ids=CASES)
-@pytest.mark.parametrize("lengths", [[9000], [1, 0, 16, 17, 530], list(range(0, 200, 5)), list(range(1, 200))], ids=len)
+@pytest.mark.parametrize(
+    "lengths", [[9000], [3073, 40, 3072], [1, 0, 16, 17, 530], list(range(0, 200, 5)), list(range(1, 200))], ids=len
+)
 def test_it_matches_its_definition_and_reads_only_stored_slots(description, lengths):
     size, kv_heads, pages_each = description.head_dim, description.kv_heads, max(lengths) // PAGE_TOKENS + 1
     sinks = torch.randn(description.heads) + 2 if description.sinks else None
@@ -51,3 +53,4 @@ def test_it_matches_its_definition_and_reads_only_stored_slots(description, leng
     expected = attend_decode.definition(*qkv.split(widths, 1), heads, Context.of(batch, 0, expected_pages))
     assert error(attend_decode(*qkv.split(widths, 1), heads, Context.of(batch, 0, pages)), expected) < 4e-3
     torch.testing.assert_close(pages, expected_pages, rtol=2**-7, atol=1e-4, equal_nan=True)
+    assert not heads.arrivals.any()
