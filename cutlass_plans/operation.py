@@ -9,8 +9,9 @@ from .kernel import GemmKernel
 
 _ELEMENTS = {"bf16": "bf16", "fp8": "e4m3", "nvfp4": "e2m1", "mxfp4": "e2m1", "int4": "u4"}
 
+_MORE_SHAPES = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"  # slow to compile, so only where it is needed
 _TEMPLATE = """\
-#include "mainloop_${mainloop}.cuh"
+${shapes}#include "mainloop_${mainloop}.cuh"
 #include "gemm.cuh"
 using namespace mirgemm;
 
@@ -71,6 +72,7 @@ class EmitWideningGemmInstance:
         }
         values = {
             "name": operation.procedural_name(),
+            "shapes": _MORE_SHAPES if tile.tokens.bit_count() > 1 else "",
             "mainloop": "wgmma" if tile.wgmma else "mma",
             "format": _policy(kernel.encoding),
             "constants": ", ".join(f"{name} = {value}" for name, value in constants.items()),

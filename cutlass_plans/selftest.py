@@ -1,7 +1,6 @@
 """Checks every kind of plan against its definition, on whatever GPU is present."""
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -24,7 +23,8 @@ from .tiles import Tile
 TOLERANCE = 4e-3  # of any row's norm. Rounding to BF16 costs half of it.
 
 _FORMATS = [each for each in ENCODINGS if each.format != "int4" or each.name in ("int4g128", "int4g32z")]
-_EXPERT_TOKENS = (0, 1, 270, 0, 17)
+_EXPERTS = 5
+_FEW = 64  # tokens. A smaller tile meets all its cases with fewer, and a sanitizer is slow.
 
 
 class Result(NamedTuple):
@@ -65,8 +65,9 @@ def ragged_specs(encoding: Encoding) -> list[Spec]:
         Spec(300, Form(encoding, 2 * k, 328), accumulate=True),
         Spec(300, Form(encoding, k, 168, Gate.SILU)),
         Spec(300, Form(encoding, 3 * k, 328), deterministic=True),
-        Spec(sum(_EXPERT_TOKENS), Form(encoding, 2 * k, 200, experts=len(_EXPERT_TOKENS))),
-        Spec(sum(_EXPERT_TOKENS), Form(encoding, k, 104, Gate.clamped(2), len(_EXPERT_TOKENS))),
+        Spec(19, Form(encoding, k, 104, Gate.clamped(2), _EXPERTS)),
+        Spec(288, Form(encoding, 2 * k, 200, experts=_EXPERTS)),
+        Spec(288, Form(encoding, k, 104, Gate.clamped(2), _EXPERTS)),
     ]
 
 
@@ -75,14 +76,14 @@ def check_tiles(spec: Spec, device: torch.device | str) -> Iterator[Result]:
     form, tokens, offsets = spec.form, spec.tokens, None
     weight = random_packed(form, device)
     if form.experts:
-        offsets = torch.tensor([0, *accumulate(_EXPERT_TOKENS)], dtype=torch.int32, device=device)
+        offsets = torch.tensor([0, 0, 1, tokens - 7, tokens - 7, tokens], dtype=torch.int32, device=device)
     # Both operands lie inside larger tensors of NaN, which a read or a write out of bounds would meet.
     x = _inside_nan(tokens, form.in_features, torch.bfloat16, device).normal_()
     before = torch.randn(tokens, form.out_features, device=device).to(spec.out_dtype)
     expected = define_matmul(x, weight, spec.out_dtype, before if spec.accumulate else None, offsets)
     worst: dict[Tile, Tensor] = {}
     for choice in candidates(spec, Card.of(device)):
-        if isinstance(choice.tile, Tile):
+        if isinstance(choice.tile, Tile) and not choice.tile.tokens < _FEW < tokens:
             out = _inside_nan(tokens, form.out_features, spec.out_dtype, device).copy_(before)
             error = _error(make_plan(spec, device, choice).execute(x, weight, out, offsets), expected)
             assert out._base is not None

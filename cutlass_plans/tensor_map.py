@@ -36,8 +36,7 @@ def map_weight(device: int, codes: int, scales: int, form: Form, tile: Tile) -> 
     code_map = _encode(device, codes, 4, sizes, (words, words * form.steps), box)
     if not encoding.scale_bytes:
         return code_map, UNUSED
-    record = TILE_ROWS * encoding.scale_bytes // 4
-    line, box = record * form.records, (record * tile.records(encoding), box_tiles, 1)
+    line, box = TILE_ROWS * encoding.scale_bytes // 4 * form.records, (tile.scale_words(encoding), box_tiles, 1)
     return code_map, _encode(device, scales, 4, (line, row_tiles, 1), (line, line * row_tiles), box)
 
 

@@ -9,6 +9,7 @@ HOPPER = "sm_90a"
 STAGED_TOKENS = 64
 MAX_STAGES = 12
 
+_BOX_LIMIT = 256  # elements that TMA copies along one axis
 _REGISTERS = 512  # for each lane of a multiprocessor's quarter, which holds every fourth warp
 _MOST_REGISTERS = 232
 # Shared memory for a block that is alone on its multiprocessor, and for one of two with room for a small third.
@@ -74,9 +75,9 @@ class Tile:
     def _trades_registers(self) -> bool:
         return self.wgmma and self.blocks == 1
 
-    def records(self, encoding: Encoding) -> int:
-        """Of scales, in one stage."""
-        return ceil_div(self.steps * STEP, encoding.scale_span)
+    def scale_words(self, encoding: Encoding) -> int:
+        """Of 16 rows, in one stage."""
+        return ceil_div(self.steps * STEP, encoding.scale_span) * TILE_ROWS * encoding.scale_bytes // 4
 
     def stages(self, encoding: Encoding, arch: str) -> int:
         room = _SHARED_BYTES[arch][self.blocks - 1]
@@ -84,7 +85,7 @@ class Tile:
 
     def shared_bytes(self, encoding: Encoding, stages: int) -> int:
         operands = self.steps * STEP * (2 * self.tokens + self.rows * encoding.code_bits // 8)
-        scales = round_up(self.rows * self.records(encoding) * encoding.scale_bytes, 128)
+        scales = round_up(4 * self.rows // TILE_ROWS * self.scale_words(encoding), 128)
         partials = 4 * self.k_groups * self.tokens * (self.rows + 4) * self.persistent
         epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8 + partials
         return round_up(stages * (operands + scales), 1024) + epilogue + stages * 16
@@ -110,11 +111,13 @@ _QUANTIZED = (
     _wgmma(64, 64, 2, clocks=(202, 750)),
     _wgmma(128, 64, 2, clocks=(331, 1250)),
     _wgmma(128, 128, 2, blocks=1, clocks=(588, 4700)),
+    _wgmma(128, 160, 2, blocks=1, clocks=(715, 5700)),
     _wgmma(192, 128, 1, blocks=1, clocks=(812, 6050)),
     _stream(256, 64, 2, clocks=(687, 3000)),
     _stream(128, 128, 2, clocks=(574, 2250)),
     _stream(128, 128, 2, folds=True, clocks=(572, 3400)),
-    _stream(192, 128, 2, clocks=(786, 3750)),
+    _stream(192, 128, 2, clocks=(800, 3750)),
+    _stream(256, 160, 1, 2, clocks=(1380, 7000)),
     _stream(128, 256, 1, pair=2, clocks=(1057, 5600)),
 )
 _DENSE = (
@@ -143,4 +146,5 @@ def tiles(encoding: Encoding, arch: str, deterministic: bool) -> tuple[Tile, ...
     listed: tuple[Tile, ...] = _DENSE if encoding.format == "bf16" else _QUANTIZED
     if arch != HOPPER:
         listed = (*(tile for tile in listed if not tile.wgmma), *_WITHOUT_WGMMA)
-    return tuple(tile for tile in listed if (tile.k_groups == 1 if deterministic else not tile.folds))
+    fitting = (tile for tile in listed if tile.scale_words(encoding) <= _BOX_LIMIT)
+    return tuple(tile for tile in fitting if (tile.k_groups == 1 if deterministic else not tile.folds))

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-enabled: bool = os.environ.get("MIRGEMM_NVTX") == "1"
+enabled: bool = os.environ.get("MIRGEMM_NVTX") == "1" and torch.version.cuda is not None  # a CPU build has no NVTX
 
 _OFF = nullcontext()
 

@@ -11,8 +11,8 @@ namespace mirgemm {
 
 template <class T>
 struct StreamEpilogue {
-  static constexpr int CHUNKS = T::TOKENS / STAGED_TOKENS;
-  static_assert(T::K_GROUPS == 1 && T::TOKENS % STAGED_TOKENS == 0);
+  static constexpr int CHUNKS = (T::TOKENS + STAGED_TOKENS - 1) / STAGED_TOKENS;
+  static_assert(T::K_GROUPS == 1 && T::TOKENS % 32 == 0);
 
   const Params& p;
   const Work& work;
@@ -38,10 +38,11 @@ struct StreamEpilogue {
         synchronize<128>(1 + group);
       }
       const float* part = sums[m] + chunk * STAGED_TOKENS / 2;
+      const int tokens = min(T::TOKENS - chunk * STAGED_TOKENS, STAGED_TOKENS);
       if (p.gated)
-        stage_gated(buffer, role.row_warp % 4, part, affines[m]);
+        stage_gated(buffer, role.row_warp % 4, part, tokens, affines[m]);
       else
-        stage_plain(buffer, role.row_warp % 4, part, affines[m]);
+        stage_plain(buffer, role.row_warp % 4, part, tokens, affines[m]);
       cute::tma_store_fence();
       synchronize<128>(1 + group);
       if (is_leader()) send(buffer, work.first_row + role.row_tile(m) / 4 * 64, chunk * STAGED_TOKENS);
@@ -61,10 +62,10 @@ struct StreamEpilogue {
   }
 
   // A token's row is 128 bytes, and its 16-byte chunk c lies at c ^ (token % 8).
-  __device__ static void stage_plain(char* buffer, int warp, const float* sums, const Affine (&affine)[2]) {
+  __device__ static void stage_plain(char* buffer, int warp, const float* sums, int tokens, const Affine (&affine)[2]) {
     const int lane = T::lane(), token = lane / 16 * 8 + lane % 8, chunk = 2 * warp + lane / 8 % 2;
 #pragma unroll
-    for (int first = 0; first < STAGED_TOKENS; first += 16, sums += 8) {
+    for (int first = 0; first < tokens; first += 16, sums += 8) {
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = round_pair(affine[i % 2](sums[2 * i]), affine[i % 2](sums[2 * i + 1]));
@@ -73,11 +74,11 @@ struct StreamEpilogue {
   }
 
   // A token's row is 64 bytes, and its chunk c lies at c ^ (token / 2 % 4).
-  __device__ void stage_gated(char* buffer, int warp, const float* sums, const Affine (&affine)[2]) const {
+  __device__ void stage_gated(char* buffer, int warp, const float* sums, int tokens, const Affine (&affine)[2]) const {
     const int token = T::lane();
     const auto gated = [&](const float* sum) { return apply_gate(p.gate, affine[0](sum[0]), affine[1](sum[2])); };
 #pragma unroll
-    for (int first = 0; first < STAGED_TOKENS; first += 32, sums += 16) {
+    for (int first = 0; first < tokens; first += 32, sums += 16) {
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = round_pair(gated(sums + 4 * i), gated(sums + 4 * i + 1));

@@ -19,7 +19,7 @@ from mirgemm.model.kernels.dispatch import arch_of, defined_by
 from mirgemm.model.kernels.heads import Context, Heads
 
 _SOURCE = "mirgemm.model.kernels.triton.attention"
-_LANES = 16
+_LANES = 8
 _RUN_KEYS = 128
 _SPLIT_BELOW = 256  # (sequence, KV head) pairs: from here on they fill the GPU unsplit
 _DEFINITION_ROWS = 256  # bounds the scores that the definition holds at once

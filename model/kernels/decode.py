@@ -20,8 +20,9 @@ _MAX_ROWS = 65535  # the grid's limit
 _PARAMS = ("14P4q2i3f",)  # of csrc/decode_params.cuh
 _RESIDENT_WARPS = {64: 16, 128: 16, 256: 8}  # on a multiprocessor, by head size: a warp holds a page in its registers
 _WARPS = (4, 8)  # of a block: for many sequences, and for few
-_MAX_SPLIT = 6  # blocks of a cluster. Larger ones crowd a few groups of multiprocessors, and share their bandwidth.
+_MAX_SPLIT = 6  # blocks of a cluster
 _MAX_PARTS = 16  # clusters that share a long sequence
+_LONG_BLOCKS = 1.5  # for each multiprocessor. Fewer are spread unevenly, and more clusters do not all fit at once.
 
 
 def store_and_attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, deterministic: bool) -> Tensor:
@@ -52,7 +53,7 @@ def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Contex
     clusters, card = description.heads // _heads_of_a_block(description), Card.of(q.get_device())
     room = min(card.multiprocessors, COUNTERS) / (rows * clusters)
     split = min(max(int(room), 1), _MAX_SPLIT)
-    parts = min(max(round(room / _MAX_SPLIT), 1), _MAX_PARTS)
+    parts = min(max(int(_LONG_BLOCKS * room / _MAX_SPLIT), 1), _MAX_PARTS)
     partials = q.new_empty(parts, q.numel() // 2, 4, dtype=torch.float32) if parts > 1 else None
     function = _loaded(description, q.get_device(), _WARPS[room >= 0.5])
     tensors = (out, context.pages, partials, heads.arrivals, q, k, v, context.table, context.lengths, context.slots)

@@ -38,6 +38,7 @@ def test_every_kernel_has_a_name_of_its_own_and_room_for_a_pipeline(arch):
     kernels = {kernel for each in ENCODINGS for exact in (False, True) for kernel in gemm_kernels(each, arch, exact)}
     assert len({kernel.name for kernel in kernels}) == len(kernels)
     assert all(kernel.stages >= 2 and kernel.shared_bytes <= TARGETS[arch].shared_bytes for kernel in kernels)
+    assert all(kernel.tile.scale_words(kernel.encoding) <= 256 for kernel in kernels)  # or TMA refuses the box
 
 
 @pytest.mark.gpu

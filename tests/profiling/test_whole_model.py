@@ -1,0 +1,57 @@
+import pytest
+import torch
+from engine_support import talking
+
+from mirgemm.profiling.results import Machine, Results
+from mirgemm.profiling.whole_model.limits import limit
+from mirgemm.profiling.whole_model.subject import open_subject
+from mirgemm.profiling.workloads import Workload
+
+
+@pytest.mark.parametrize("model", ["llama-bf16", "llama-bf16/config.json:int4", "gptoss-mxfp4/config.json"])
+def test_rates_memory_and_timelines(profile, checkpoints, device, tmp_path, model):
+    options = "--workloads", "decode:2x5", "prefill:2x9", "--steady", "--timeline", "--repeats", 1, "--device", device
+    assert profile("model", checkpoints / model, *options, "--json", tmp_path / "a.json")[0] == 0
+    (run,) = Results.read(tmp_path / "a.json").models
+    assert [rate.workload for rate in run.rates] == ["decode:2x5", "prefill:2x9"]
+    assert all(rate.tokens_per_second > 0 for rate in run.rates)
+    assert run.memory.weight_bytes == pytest.approx(run.memory.checkpoint_bytes, rel=0.3)
+    assert [bool(timeline.charges) for timeline in run.timelines] == [True, True]
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "bf16"])
+def test_random_weights_go_through_the_readers_and_keep_the_logits_near_one(checkpoints, format):
+    llm = open_subject(f"{checkpoints}/qwen3moe-bf16/config.json:{format}", 1, False).load(torch.device("cpu"))
+    assert format in llm.formats and 0.7 < llm.logits([1, 2, 3]).std() < 1.4
+
+
+def test_the_limits_follow_from_the_published_sizes():
+    card, llama = Machine("H100", "", None, 3.1e12, 790e12), open_subject("llama-3.1-8b:nvfp4", None, False)
+    weights, head, kv = 32 * 218_103_808, 128_256 * 4096, 32 * 4096 * 624
+    assert limit(llama, Workload.parse("decode"), 624, card) == pytest.approx(
+        3.1e12 / (weights * 9 / 16 + 2 * head + kv)
+    )
+    assert limit(llama, Workload.parse("prefill"), 0, card) == pytest.approx(54_500, rel=0.01)
+
+
+def test_a_deterministic_request_has_one_result_in_any_company(profile, checkpoints, device):
+    options = "--runs", 3, "--prompt", 30, "--batch", 6, "--deterministic", "--device", device
+    status, output, _ = profile("company", checkpoints / "gptoss-mxfp4", *options)
+    assert status == 0 and "1 in logprobs, 1 in tokens" in output
+
+
+def test_startup_times_a_new_process(profile, checkpoints, tmp_path):
+    status, output, _ = profile("startup", checkpoints / "llama-bf16", "--device", "cpu")
+    assert status == 0 and "with an empty cache" in output and "with a full cache" in output
+    status, _, errors = profile("startup", tmp_path, "--device", "cpu")
+    assert status == 1 and "did not start" in errors
+
+
+def test_perplexity_of_each_format(profile, tmp_path):
+    model, text = talking(tmp_path / "model"), tmp_path / "text.txt"
+    text.write_text("A river carries sand to the sea. " * 3)
+    status, output, _ = profile("perplexity", model, "--text", text, "--windows", 2, "--window-tokens", 9)
+    rows = [line.split() for line in output.splitlines()[2:]]
+    assert status == 0 and [row[0] for row in rows] == ["bf16", "nvfp4", "mxfp4", "int4"]
+    assert all(float(figure) > 1 for row in rows for figure in row[1:])
+    assert "expected 8 windows" in profile("perplexity", model, "--text", text)[2]
