@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from cutlass_plans.binaries.triton_kernel import TritonFunction
 
 _builder = interpreter.interpreter_builder
-_cast, _dot, _patch_tensor = _builder.cast_impl, _builder.create_dot, interpreter._patch_lang_tensor
+_cast, _patch_tensor = _builder.cast_impl, interpreter._patch_lang_tensor
 
 
 def interpret(function: "TritonFunction", grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
@@ -34,7 +34,7 @@ def interpret(function: "TritonFunction", grid: tuple[int, ...], arguments: Sequ
         for owner, name, replacement in (
             (JITFunction, "__call__", _call_helper),
             (_builder, "cast_impl", _cast_with_rounding),
-            (_builder, "create_dot", _dot_in_float32),
+            (_builder, "create_dot", _dot_in_float64),
             (interpreter, "_patch_lang_tensor", _patch_tensor_and_index),
             (tl.extra.cuda, "gdc_wait", lambda: None),
             (tl.extra.cuda, "gdc_launch_dependents", lambda: None),
@@ -75,8 +75,10 @@ def _cast_with_rounding(value: Any, dtype: Any) -> Any:
     return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def _dot_in_float32(left: Any, right: Any, *rest: Any) -> Any:
-    return _dot(_widened(left), _widened(right), *rest)
+def _dot_in_float64(left: Any, right: Any, addend: Any, *_: Any) -> Any:
+    """In float32, BLAS may round a row by where it lies in the tile. Tensor cores do not."""
+    product = _widened(left).data.astype(np.float64) @ _widened(right).data
+    return interpreter.TensorHandle(product.astype(np.float32) + addend.data, tl.float32)
 
 
 def _patch_tensor_and_index(tensor: Any, scope: Any) -> None:

@@ -33,7 +33,7 @@ def recording(monkeypatch, arch):
     launched = []
 
     def noted(listing):
-        def multiply(x, *operands, out=None, residual=None, out_dtype=torch.bfloat16, deterministic, offsets=None):
+        def multiply(x, *operands, out=None, residual=None, out_dtype=torch.bfloat16, deterministic, **_):
             form = operands[-1].form
             launched.append(listing(form, arch, deterministic))
             return torch.empty(len(x), form.out_features, dtype=out_dtype) if residual is None else residual

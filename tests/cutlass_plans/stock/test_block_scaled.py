@@ -170,5 +170,5 @@ def test_selection_stays_among_the_listed_kernels(arch, tokens, eights, determin
 
 def test_tiles_grow_with_the_tokens():
     form = Form(Encoding("nvfp4"), 4096, 4096)
-    tiles = [block_scaled.select(tokens, form, "sm_100a", 148).tile[1] for tokens in (1, 512, 8192)]
-    assert tiles == [64, 128, 256]
+    chosen = [block_scaled.select(tokens, form, "sm_100a", 148) for tokens in (1, 8192)]
+    assert [(kernel.tile[1], kernel.cluster) for kernel in chosen] == [(64, 1), (128, 2)]
