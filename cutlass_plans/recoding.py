@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .encoding import Encoding, ceil_div
-from .weight import Weight, decode_e2m1, split_nibbles
+from .weight import Weight, decode_e2m1, decode_e8m0, split_nibbles
 
 
 class Recoded(NamedTuple):
@@ -55,7 +55,7 @@ def _mxfp4(codes: Tensor, e8m0: Tensor) -> Recoded:
     exponents = e8m0.short() * used
     largest = exponents.amax(1, keepdim=True)
     relative = (exponents + 254 - largest).clamp(min=0).to(torch.uint8)
-    return Recoded(codes, relative, torch.exp2(largest.flatten().double() - 128).float())
+    return Recoded(codes, relative, decode_e8m0(largest.flatten()) / 2)
 
 
 def _int4_scales(weight: Weight, scales: Tensor) -> Tensor:

@@ -32,6 +32,11 @@ def decode_e2m1(codes: Tensor) -> Tensor:
     return torch.tensor(E2M1 + tuple(-value for value in E2M1), device=codes.device)[codes.int()]
 
 
+def decode_e8m0(exponents: Tensor) -> Tensor:
+    """2^(byte - 127), written as a float64's exponent. On a GPU `torch.exp2` would start a compiler."""
+    return ((exponents.long() + 1023 - 127) << 52).view(torch.float64).float()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Weight:
     """An [N, K] matrix: `W[n, k] = (code[n, k] - zeros[n, group]) * scales[n, group] * row_scale[n]`.
@@ -136,7 +141,7 @@ class Weight:
             zeros = 8 if self.zeros is None else self._spread(self.zeros.float())
             values = (split_nibbles(self.codes).float() - zeros) * self._spread(self.scales.float())
         else:
-            scales = self.scales.float() if self.format == "nvfp4" else torch.exp2(self.scales.double() - 127).float()
+            scales = self.scales.float() if self.format == "nvfp4" else decode_e8m0(self.scales)
             values = decode_e2m1(split_nibbles(self.codes)) * self._spread(scales)
         return values if self.row_scale is None else values * self.row_scale.float().reshape(-1, 1)
 

@@ -18,7 +18,7 @@ def trace(work: Callable[[], object], device: torch.device) -> list[Launch]:
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.synchronize(device)
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=True) as profiler:
         work()  # leaving the block waits for the device
     with TemporaryDirectory() as folder:  # only the exported form has the grids
         profiler.export_chrome_trace(f"{folder}/trace.json")
