@@ -6,9 +6,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 from model_support import ROOT
 
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError
@@ -80,7 +79,7 @@ def hub(tmp_path, monkeypatch):
         ):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        monkeypatch.setattr(hf_api.api, "endpoint", address)
         yield server
         server.shutdown()
 
