@@ -54,6 +54,8 @@ __device__ void multiply(Ring<T>& ring, const Role<T>& role, int stages, typenam
           }
       }
     }
+    // The barrier does not order loads against TMA, which would refill the stage under one that is still in flight.
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
     ring.release();
   }

@@ -79,7 +79,8 @@ __device__ void multiply(Ring<T>& ring, const Role<T>& role, int stages, typenam
             wgmma<T>(a[j][m], x + 2 * (first + j), sums[m], std::make_index_sequence<T::TOKENS / 2>());
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
-        if (i == 0 && first == 0 && done > 0) previous.release();  // its last batch has just finished
+        // Its last batch has just finished, and so have the loads that fed it: they need no fence.
+        if (i == 0 && first == 0 && done > 0) previous.release();
       }
     }
   }

@@ -1,9 +1,12 @@
 """Our kernels: compiled here, and run where there is a GPU."""
 
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from triton import knobs
 
 from cutlass_plans import Card, Gate, Spec, candidates, make_plan, matmul
 from cutlass_plans.binaries.store import fetch_all
@@ -31,6 +34,17 @@ def test_both_token_regimes_compile_with_no_spills(name, arch):
     for binary in fetch_all(GemmKernel(form.encoding, tile, arch) for tile in tiles):
         assert binary.spill_bytes == 0 and "serialized" not in binary.log and "ignored" not in binary.log
         assert 0 < binary.registers * binary.threads <= REGISTERS_PER_BLOCK
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_warp_fences_its_loads_before_it_gives_a_stage_back(name, tmp_path):
+    form = Form(BY_NAME[name], 4096, 4096)
+    (binary,) = fetch_all([GemmKernel(form.encoding, candidates(Spec(1, form), Card())[0].tile, "sm_90a")])
+    (tmp_path / "cubin").write_bytes(binary.image)
+    code = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", tmp_path / "cubin"], text=True)
+    # A1T0 is an arrival that announces no bytes: a consumer's.
+    events = re.findall(r"\bLDS|FENCE\.VIEW\.ASYNC|ARRIVE\.TRANS64\.A1T0", code)
+    assert {events[i - 1] for i, event in enumerate(events) if event.startswith("ARRIVE")} == {"FENCE.VIEW.ASYNC"}
 
 
 @pytest.mark.parametrize("arch", TARGETS)
@@ -69,6 +83,18 @@ def test_a_deterministic_row_has_the_same_bits_in_every_tile_at_any_token_count(
                 x[:tokens], weight, want.new_empty(tokens, n), offsets(tokens)
             )
             assert torch.equal(out, want[:tokens]), (tokens, str(choice))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 8, 16, 32, 64])
+def test_thousands_of_launches_give_the_same_bits(name, tokens):
+    """A race with TMA may show only once in hundreds of launches, and still pass racecheck."""
+    weight = random_packed(Form(BY_NAME[name], 4096, 14336, Gate.SILU), "cuda")
+    x = torch.randn(tokens, 4096, device="cuda").bfloat16()
+    first = matmul(x, weight)
+    for _ in range(10):
+        assert (torch.stack([matmul(x, weight) for _ in range(500)]) == first).all()
 
 
 @pytest.mark.gpu
