@@ -76,7 +76,7 @@ def bound(metrics: Mapping[str, float]) -> str:
 
 def _name(launch: Mapping[str, str]) -> str:
     """The innermost range and the kernel. Layers are alike, so their launches share a row."""
-    return re.sub(r"^layer \d+/", "", launch["Kernel Name"])
+    return re.sub(r"^layer \d+ ", "", launch["Kernel Name"])
 
 
 def _means(launches: Sequence[Mapping[str, str]]) -> dict[str, float]:

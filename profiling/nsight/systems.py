@@ -70,4 +70,4 @@ def summarize(trace_csv: str, ranges_csv: str) -> Iterator[Table]:
 
 def _range_name(row: Mapping[str, str]) -> str:
     """Without the colon that stands for the default domain, and with all layers as one."""
-    return re.sub(r"^layer \d+$", "layer", row["Range"].removeprefix(":"))
+    return re.sub(r"^layer \d+ ", "", row["Range"].removeprefix(":"))

@@ -38,9 +38,10 @@ def launch(name, memory=10, tensor=10, blocks=132):
 
 
 def test_what_bounds_each_kernel():
-    launches = launch("layer 0/a", 80), launch("layer 1/a", 90), launch("b", 65, 88), launch("c", blocks=2), launch("d")
+    layers = launch("layer 0 attention/a", 80), launch("layer 1 attention/a", 90)
+    launches = *layers, launch("b", 65, 88), launch("c", blocks=2), launch("d")
     assert [row[:5] for row in compute.summarize(raw_page(*launches)).rows] == [
-        ["a", "memory", "2", "12.5", "85"],
+        ["attention/a", "memory", "2", "12.5", "85"],
         ["b", "tensor cores", "1", "12.5", "65"],
         ["c", "too few blocks", "1", "12.5", "10"],
         ["d", "latency (long scoreboard)", "1", "12.5", "10"],
@@ -50,10 +51,11 @@ def test_what_bounds_each_kernel():
 def test_time_by_range_by_kernel_and_in_gaps():
     trace = "Start (ns),Duration (ns),GrdX,GrdY,GrdZ,Name\n0,4000,2,3,1,a\n3000,3000,1,1,1,b\n8000,2000,,,,copy\n"
     ranges = (
-        "Range,Total Proj Time (ns),Total Range Time (ns),Range Instances\n:layer 0,4000,9000,1\n:layer 1,2000,1000,1\n"
+        "Range,Total Proj Time (ns),Total Range Time (ns),Range Instances\n"
+        ":layer 0 attention,4000,9000,1\n:layer 1 attention,2000,1000,1\n"
     )
     by_range, by_kernel = systems.summarize(trace, ranges)
-    assert by_range.rows == [["layer", "2", "6.0", "10.0"]]
+    assert by_range.rows == [["attention", "2", "6.0", "10.0"]]
     assert {row[0]: row[2:] for row in by_kernel.rows} == {
         "a": ["4.0", "0.0", "40.0%"],
         "b": ["2.0", "0.0", "20.0%"],
