@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from cutlass_plans.binaries.triton_kernel import TritonFunction
 
 _builder = interpreter.interpreter_builder
-_cast, _patch_tensor = _builder.cast_impl, interpreter._patch_lang_tensor
+_cast, _binary, _patch_tensor = _builder.cast_impl, _builder.binary_op, interpreter._patch_lang_tensor
 
 
 def interpret(function: "TritonFunction", grid: tuple[int, ...], arguments: Sequence[Any]) -> None:
@@ -34,6 +34,7 @@ def interpret(function: "TritonFunction", grid: tuple[int, ...], arguments: Sequ
         for owner, name, replacement in (
             (JITFunction, "__call__", _call_helper),
             (_builder, "cast_impl", _cast_with_rounding),
+            (_builder, "binary_op", _binary_with_booleans),
             (_builder, "create_dot", _dot_in_float64),
             (interpreter, "_patch_lang_tensor", _patch_tensor_and_index),
             (tl.extra.cuda, "gdc_wait", lambda: None),
@@ -73,6 +74,12 @@ def _cast_with_rounding(value: Any, dtype: Any) -> Any:
         return _cast(_widened(value), dtype)
     rounded = torch.from_numpy(value.data.astype(np.float32)).bfloat16()
     return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _binary_with_booleans(left: Any, right: Any, operation: Any) -> Any:
+    """Triton gives a comparison its operands' type, so a broadcast makes it a mask of integers, which 3.9 refuses."""
+    result = _binary(left, right, operation)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
 def _dot_in_float64(left: Any, right: Any, addend: Any, *_: Any) -> Any:
