@@ -39,8 +39,15 @@ using ScaleBiasResidual =
     cutlass::epilogue::fusion::PerColLinCombPerColBiasEltAct<cutlass::epilogue::thread::Identity, cutlass::bfloat16_t,
                                                              float, float, cutlass::bfloat16_t, float>;
 
-template <class Kernel, bool kBlockScaled>
+// nvcc 13.5 writes a launch stub that does not compile when it must spell out the type of sm_120a's parameters.
+template <class Emitted>
+struct ShortlyNamed : Emitted {
+  struct Params : Emitted::Params {};
+};
+
+template <class Emitted, bool kBlockScaled>
 struct StockGemm {
+  using Kernel = ShortlyNamed<Emitted>;
   using Mainloop = typename Kernel::CollectiveMainloop;
   using Adapter = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
 
@@ -90,7 +97,7 @@ struct StockGemm {
 
   static char const* launch(Problem const& p, cudaStream_t stream) {
     if (char const* refusal = check(p)) return refusal;
-    auto params = Kernel::to_underlying_arguments(arguments(p), nullptr);
+    typename Kernel::Params params{Kernel::to_underlying_arguments(arguments(p), nullptr)};
     cutlass::Status status = Adapter::run(params, stream, nullptr, /*launch_with_pdl=*/p.dependent);
     return status == cutlass::Status::kSuccess ? nullptr : "the driver refused the launch";
   }
