@@ -17,6 +17,8 @@ from mirgemm.model.checkpoint import Checkpoint, CheckpointError
 
 Conversation = Sequence[Mapping[str, Any]]
 
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
@@ -55,7 +57,7 @@ class ChatTemplate:
             "tools": tools,
             "documents": None,
             **variables,
-            "messages": [_with_plain_content(message) for message in conversation],
+            "messages": [_with_plain_content(_with_usual_role(message)) for message in conversation],
         }
         try:
             return template.render(context)
@@ -70,10 +72,16 @@ def _moment(now: object) -> date:
         raise ValueError(f"now must be a date, such as '2025-08-05', not {reprlib.repr(now)}.") from None
 
 
-def _with_plain_content(message: object) -> Mapping[str, Any]:
-    """Many templates would print a list of parts as Python source."""
+def _with_usual_role(message: object) -> Mapping[str, Any]:
+    """A template that looks for "user" would drop a message from "User" without a word."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"A message must be a dict with a role and content, not {reprlib.repr(message)}.")
+    role = message["role"].strip().lower()
+    return {**message, "role": role} if role in _USUAL_ROLES else message
+
+
+def _with_plain_content(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Many templates would print a list of parts as Python source."""
     content = message.get("content")
     if isinstance(content, str) or (content is None and message.get("tool_calls")):
         return {**message, "content": content or ""}

@@ -33,6 +33,11 @@ def test_the_text_is_that_of_transformers():
     assert "{{ 1 + 1 }}" in expected and "no thinking" in expected
 
 
+def test_a_usual_role_may_be_typed_in_any_case_and_others_stay_as_they_are():
+    conversation = [{"role": role, "content": ""} for role in ("User", " ASSISTANT ", "Narrator")]
+    assert render("{{ messages | join(',', 'role') }}", conversation) == "user,assistant,Narrator"
+
+
 def test_the_caller_can_set_the_date():
     source = "{{ strftime_now('%Y-%m-%d') }}"
     assert render(source, now="2025-08-05") == render(source, now=date(2025, 8, 5)) == "2025-08-05" != render(source)
