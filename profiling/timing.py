@@ -5,7 +5,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
 
 import torch
 
@@ -52,8 +51,8 @@ class Replay:
 
 def race(replays: Mapping[str, Replay], repeats: int) -> dict[str, float]:
     """Times all in order and then in reverse, so that a card that throttles as it warms up favours none."""
-    for first in islice(replays.values(), 1):  # a card that has rested is faster for a moment
-        first.median_us(repeats)
+    if replays:  # a card that has rested is faster for a moment
+        next(iter(replays.values())).median_us(repeats)
     there = {name: replay.median_us(repeats) for name, replay in replays.items()}
     back = {name: replays[name].median_us(repeats) for name in reversed(there)}
     return {name: (there[name] + back[name]) / 2 for name in replays}

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from mirgemm.profiling.errors import ProfilingError
-from mirgemm.profiling.nsight.tool import Tool
+from mirgemm.profiling.nsight.tool import Tool, without_layer
 from mirgemm.profiling.tables import Table, grouped, short
 
 TOOL = Tool("ncu", "Nsight Compute", ".ncu-rep")
@@ -48,13 +48,14 @@ def read(report: Path) -> Iterator[Table]:
 
 
 def summarize(raw_page: str) -> Table:
-    """The raw page has a row of names, one of units, and then one for each launch."""
+    """The raw page has a row of names, one of units, and then one for each launch, named RANGE/KERNEL."""
     lines = dropwhile(lambda line: not line.startswith('"ID"'), raw_page.splitlines())
     launches = list(csv.DictReader(lines))[1:]
     if not launches:
         raise ProfilingError("the report has no kernels")
     rows = []
-    for (name, _), alike in grouped(launches, lambda row: (_name(row), row["Grid Size"])).items():
+    kinds = grouped(launches, lambda row: (without_layer(row["Kernel Name"]), row["Grid Size"]))
+    for (name, _), alike in kinds.items():
         means = _means(alike)
         percents = [f"{means[metric]:.0f}" if metric in means else "-" for metric in (*UNITS.values(), OCCUPANCY)]
         counts = [f"{means[metric]:.0f}" if metric in means else "-" for metric in (BLOCKS, REGISTERS)]
@@ -72,11 +73,6 @@ def bound(metrics: Mapping[str, float]) -> str:
         return "too few blocks"
     stalls = {match[1]: value for name, value in metrics.items() if (match := STALL.fullmatch(name))}
     return f"latency ({max(stalls, key=stalls.__getitem__).replace('_', ' ')})" if stalls else "latency"
-
-
-def _name(launch: Mapping[str, str]) -> str:
-    """The innermost range and the kernel. Layers are alike, so their launches share a row."""
-    return re.sub(r"^layer \d+ ", "", launch["Kernel Name"])
 
 
 def _means(launches: Sequence[Mapping[str, str]]) -> dict[str, float]:

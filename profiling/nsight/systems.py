@@ -2,14 +2,13 @@
 
 import csv
 import math
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from mirgemm.profiling.errors import ProfilingError
-from mirgemm.profiling.nsight.tool import Tool
+from mirgemm.profiling.nsight.tool import Tool, without_layer
 from mirgemm.profiling.tables import Table, charge_tables, grouped, short
 from mirgemm.profiling.timeline import Launch, charges
 
@@ -70,4 +69,4 @@ def summarize(trace_csv: str, ranges_csv: str) -> Iterator[Table]:
 
 def _range_name(row: Mapping[str, str]) -> str:
     """Without the colon that stands for the default domain, and with all layers as one."""
-    return re.sub(r"^layer \d+ ", "", row["Range"].removeprefix(":"))
+    return without_layer(row["Range"].removeprefix(":"))

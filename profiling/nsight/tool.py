@@ -1,7 +1,8 @@
-"""Finds and runs an Nsight tool, and turns its usual failures into a remedy."""
+"""What both Nsight tools share: finding and running one, a remedy for its usual failures, and the names of ranges."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,11 @@ _REMEDIES = {
         "This nsys cannot turn its .qdstrm file into a report. Install the whole of Nsight Systems, and libdw."
     ),
 }
+
+
+def without_layer(name: str) -> str:
+    """Layers are alike, so their ranges and launches share a row."""
+    return re.sub(r"^layer \d+ ", "", name)
 
 
 @dataclass(frozen=True)
