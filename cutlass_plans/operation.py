@@ -66,6 +66,7 @@ class EmitWideningGemmInstance:
             "PAIR": description.cluster_shape[0],
             "PERSISTENT": int(tile.persistent),
             "BUFFERS": tile.buffers,
+            "PACED": int(tile.paced),
             "FOLDS": int(tile.folds),
             "PRODUCER_REGISTERS": tile.traded_registers[0],
             "CONSUMER_REGISTERS": tile.traded_registers[1],

@@ -57,6 +57,7 @@ class PackedWeight:
     scales: Tensor | None = field(repr=False)
     column_scale: Tensor | None = field(repr=False)  # float32, one for each packed row
     bias: Tensor | None = field(repr=False)  # likewise
+    upcoming: Tensor | None = field(default=None, repr=False, kw_only=True)  # see `followed_by`
 
     def __post_init__(self) -> None:
         if not all(tensor is None or tensor.is_contiguous() for tensor in self.tensors):
@@ -80,6 +81,12 @@ class PackedWeight:
 
     def to(self, device: torch.device | str) -> "PackedWeight":
         return _finished(self._map(lambda tensor: tensor.to(device)))
+
+    def followed_by(self, weight: "PackedWeight") -> "PackedWeight":
+        """The same weight, whose few-token plans end by fetching the start of `weight` into L2. No result changes."""
+        if weight.device != self.device:
+            raise ValueError(f"the next weight is on {weight.device}; expected {self.device}")
+        return replace(self, upcoming=weight.codes)
 
     def expert(self, index: int) -> "PackedWeight":
         """A view of one of the stacked weights."""

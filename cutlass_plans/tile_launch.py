@@ -12,8 +12,10 @@ from .selection import Card, Choice
 from .spec import Spec
 from .tiles import Tile
 
-_PARAMS = ("128s128s128s128s4Pq15i4f",)
+_PARAMS = ("128s128s128s128s5Pq16i4f",)
 _BAND_TOKENS = 2048  # with the rows that run beside them, they stay in L2
+_PIECE = 4096  # bytes, as in csrc/producer.cuh
+_MOST_PIECES = 2048  # of an upcoming weight. More would hold up the kernels between the two products.
 _REMEMBERED_OPERANDS = 1024
 
 
@@ -44,10 +46,12 @@ class TileLaunch:
         codes, scales, column_scale, bias = weight.addresses
         operands = (x.data_ptr(), x.stride(0), codes, scales, out.data_ptr(), out.stride(0))
         maps = self._maps.get(operands) or self._map(*operands)
-        pointers = (operands[4], column_scale, bias, 0 if offsets is None else offsets.data_ptr(), operands[5])
-        self._function.launch(
-            self._grid, *maps, *pointers, *self._constants, cluster=self._cluster, dependent=dependent
-        )
+        upcoming, pieces = 0, 0
+        if weight.upcoming is not None:
+            upcoming, pieces = weight.upcoming.data_ptr(), min(weight.upcoming.nbytes // _PIECE, _MOST_PIECES)
+        pointers = (operands[4], column_scale, bias, 0 if offsets is None else offsets.data_ptr(), upcoming)
+        arguments = (*maps, *pointers, operands[5], pieces, *self._constants)
+        self._function.launch(self._grid, *arguments, cluster=self._cluster, dependent=dependent)
 
     def _map(self, *operands: int) -> tuple[bytes, ...]:
         x, x_stride, codes, scales, out, out_stride = operands

@@ -52,6 +52,11 @@ class Tile:
         return self.row_warps * self.k_groups
 
     @property
+    def paced(self) -> bool:
+        """With few tokens a launch is so short that it matters when the weight is asked for: see `producer.cuh`."""
+        return self.tokens <= 16 and not self.wgmma
+
+    @property
     def threads(self) -> int:
         """A block that is alone has a whole warpgroup for its two producers, which can give its registers away."""
         return 32 * self.warps + (128 if self._trades_registers else 64)
@@ -88,7 +93,7 @@ class Tile:
         scales = round_up(4 * self.rows // TILE_ROWS * self.scale_words(encoding), 128)
         partials = 4 * self.k_groups * self.tokens * (self.rows + 4) * self.persistent
         epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8 + partials
-        return round_up(stages * (operands + scales), 1024) + epilogue + stages * 16
+        return round_up(stages * (operands + scales), 1024) + epilogue + stages * (24 if self.paced else 16)
 
 
 _loop = partial(Tile, persistent=True)

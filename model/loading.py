@@ -3,6 +3,7 @@
 import os
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 
 import torch
@@ -107,7 +108,7 @@ class _Loader:
         with tqdm(desc="Loading weights", total=len(places) + 1, unit="layer", leave=False) as progress:
             layers = []
             for index, place in enumerate(places):
-                layers.append(Layer(self._attention(index), self._feed_forward(index), *place))
+                layers.append(Layer(*self._halves(index), *place))
                 progress.update()
             # These two come last: they need no repacking, and until then their room serves that of the layers.
             embedding, head = self._ends()
@@ -115,6 +116,13 @@ class _Loader:
         finish_writes(self._device)
         formats = "+".join(name for name, _ in self._formats.most_common())
         return Decoder(self._description, embedding, layers, norm, head, groups, sum(self._bytes.values()), formats)
+
+    def _halves(self, index: int) -> tuple[Attention, FeedForward | Experts]:
+        attention, feed_forward = self._attention(index), self._feed_forward(index)
+        if isinstance(feed_forward, FeedForward):  # which experts follow is not yet known
+            out = replace(attention.out, projection=attention.out.projection.followed_by(feed_forward.gate_up))
+            attention = replace(attention, out=out)
+        return attention, feed_forward
 
     def _attention(self, index: int) -> Attention:
         names, description = parts.layer(self._description, index), self._description.layers[index].attention

@@ -10,7 +10,7 @@
 
 namespace mirgemm {
 
-// Dependent launch. Before the wait a kernel may read its weight, and nothing else. It lets the next one start only
+// Dependent launch. Before the wait a kernel may read weights, and nothing else. It lets the next one start only
 // after the wait, so that one may also read all that this one was given.
 __device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -38,6 +38,7 @@ __device__ void produce_weight(const Params& p) {
     if (T::lane() == 0) producer.load_weight(work);
     __syncwarp();
   });
+  if (T::PACED && T::lane() == 0) producer.prefetch_upcoming();
 }
 
 template <class T>

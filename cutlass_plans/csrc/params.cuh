@@ -19,8 +19,10 @@ struct Params {
   const float* column_scale;  // one for each packed row, or null
   const float* bias;          // likewise
   const int* offsets;         // where each expert's tokens begin, or null
+  const char* upcoming;       // the next product's weight
   int64_t out_stride;
 
+  int upcoming_pieces;  // how much of it to prefetch
   int tokens, out_features;
   int rows;  // packed rows of one expert
   int experts;

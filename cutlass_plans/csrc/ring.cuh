@@ -16,7 +16,8 @@ struct Ring {
 
   __device__ static void initialize() {
     if (const int stage = threadIdx.x; stage < T::STAGES) {
-      Full::init(Ring{stage}.full(), PRODUCERS);
+#pragma unroll
+      for (int operand = 0; operand < T::FULLS; ++operand) Full::init(Ring{stage}.full(operand), PRODUCERS / T::FULLS);
       Empty::init(Ring{stage}.empty(), T::WARPS * T::PAIR);
       cutlass::arch::fence_barrier_init();
     }
@@ -29,17 +30,22 @@ struct Ring {
   // [row tile][record][g][words]
   __device__ char* scales() const { return shared_memory() + T::SCALES_AT + stage * T::SCALE_PITCH; }
 
-  __device__ uint64_t* full() const {
-    return reinterpret_cast<uint64_t*>(shared_memory() + T::RING_BYTES + T::EPILOGUE_BYTES) + stage;
+  // The operands share one, unless the weight's producer must know when its own part has come.
+  __device__ uint64_t* full(int operand) const {
+    const auto barriers = reinterpret_cast<uint64_t*>(shared_memory() + T::RING_BYTES + T::EPILOGUE_BYTES);
+    return barriers + operand % T::FULLS * T::STAGES + stage;
   }
-  __device__ uint64_t* empty() const { return full() + T::STAGES; }
+  __device__ uint64_t* empty() const { return full(0) + T::FULLS * T::STAGES; }
 
-  __device__ void wait_until_full() const { Full::wait(full(), phase); }
+  __device__ void wait_until_full() const {
+#pragma unroll
+    for (int operand = 0; operand < T::FULLS; ++operand) Full::wait(full(operand), phase);
+  }
 
   // Waits until the stage is empty, and announces the bytes that one producer will bring.
-  __device__ void reserve(int bytes) const {
+  __device__ void reserve(Operand operand, int bytes) const {
     Empty::wait(empty(), phase ^ 1);
-    Full::arrive_and_expect_tx(full(), bytes);
+    Full::arrive_and_expect_tx(full(operand), bytes);
   }
 
   // Called by a whole warp. Each producer of a pair writes to both blocks, so both must hear.

@@ -14,7 +14,7 @@ namespace mirgemm {
 
 constexpr int STEP_BYTES = 128;  // a row of 64 BF16 values
 constexpr int STAGED_TOKENS = 64;
-constexpr int PRODUCERS = 2;  // warps
+enum Operand { WEIGHT, X, PRODUCERS };  // a warp for each
 
 template <class Config>
 struct Tile : Config {
@@ -43,7 +43,8 @@ struct Tile : Config {
   static constexpr int RING_BYTES = (SCALES_AT + Config::STAGES * SCALE_PITCH + 1023) / 1024 * 1024;
   static constexpr int EPILOGUE_BYTES = Config::BUFFERS ? WARPS / 4 * Config::BUFFERS * STAGED_TOKENS * 128
                                                         : ROWS * 8 + Config::PERSISTENT * PARTIAL_BYTES;
-  static constexpr int SHARED_BYTES = RING_BYTES + EPILOGUE_BYTES + Config::STAGES * 16;
+  static constexpr int FULLS = Config::PACED ? PRODUCERS : 1;  // barriers that tell when a stage is full
+  static constexpr int SHARED_BYTES = RING_BYTES + EPILOGUE_BYTES + Config::STAGES * (FULLS + 1) * 8;
 
   using Accumulators = float[Config::WARP_TILES][4 * OCTETS];
 

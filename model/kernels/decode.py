@@ -1,5 +1,6 @@
 """A decode step's norms, RoPE, store and attention as one launch, for the usual head sizes."""
 
+import math
 from functools import cache
 from pathlib import Path
 
@@ -19,10 +20,10 @@ from mirgemm.model.kernels.rope import rope_kernels, rotate_and_store
 _MAX_ROWS = 65535  # the grid's limit
 _PARAMS = ("14P4q2i3f",)  # of csrc/decode_params.cuh
 _RESIDENT_WARPS = {64: 16, 128: 16, 256: 8}  # on a multiprocessor, by head size: a warp holds a page in its registers
-_WARPS = (4, 8)  # of a block: for many sequences, and for few
+_WARPS = (8, 4)  # of a block
 _MAX_SPLIT = 6  # blocks of a cluster
 _MAX_PARTS = 16  # clusters that share a long sequence
-_LONG_BLOCKS = 1.5  # for each multiprocessor. Fewer are spread unevenly, and more clusters do not all fit at once.
+_BUSY_WARPS = 12  # for each multiprocessor. Fewer are spread unevenly, and more clusters do not all fit at once.
 
 
 def store_and_attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, deterministic: bool) -> Tensor:
@@ -51,11 +52,9 @@ def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context)
 def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
     description, rows, out = heads.description, q.shape[0], q.new_empty(q.shape)
     clusters, card = description.heads // _heads_of_a_block(description), Card.of(q.get_device())
-    room = min(card.multiprocessors, COUNTERS) / (rows * clusters)
-    split = min(max(int(room), 1), _MAX_SPLIT)
-    parts = min(max(int(_LONG_BLOCKS * room / _MAX_SPLIT), 1), _MAX_PARTS)
+    warps, split, parts = divide_keys(min(card.multiprocessors, COUNTERS) / (rows * clusters))
     partials = q.new_empty(parts, q.numel() // 2, 4, dtype=torch.float32) if parts > 1 else None
-    function = _loaded(description, q.get_device(), _WARPS[room >= 0.5])
+    function = _loaded(description, q.get_device(), warps)
     tensors = (out, context.pages, partials, heads.arrivals, q, k, v, context.table, context.lengths, context.slots)
     constants = (heads.frequencies, heads.sinks, heads.q_weight, heads.k_weight)
     function.launch(
@@ -66,6 +65,15 @@ def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Contex
         cluster=split,
     )
     return out
+
+
+def divide_keys(multiprocessors: float) -> tuple[int, int, int]:
+    """The warps of a block, blocks of a cluster and clusters, for heads that have this share of the card."""
+    if multiprocessors < 0.5:
+        return min(_WARPS), 1, 1
+    wanted = _BUSY_WARPS * multiprocessors
+    warps, split = max(((each, min(max(int(wanted / each), 1), _MAX_SPLIT)) for each in _WARPS), key=math.prod)
+    return warps, split, min(max(int(wanted / (warps * _MAX_SPLIT)), 1), _MAX_PARTS)
 
 
 def decode_kernel(description: AttentionDescription, arch: str, warps: int) -> CudaKernel:

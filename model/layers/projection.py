@@ -1,13 +1,14 @@
 """Linear layers that share an input: it is prepared once, and weights of one format are one launch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from cutlass_plans.encoding import Gate
+from cutlass_plans.packing import PackedWeight
 
 from ..kernels.routing import Routes
 from ..kernels.rows import Norm, activate
@@ -31,6 +32,14 @@ class Projection:
     def tensors(self) -> Iterator[Tensor | None]:
         for product in self.products:
             yield from (*product.weight.tensors, product.input.order, product.input.scale)
+
+    def followed_by(self, other: "Projection") -> "Projection":
+        """The same projection, whose last launch prefetches for the first one of `other`."""
+        *earlier, last = self.products
+        upcoming = other.products[0].weight
+        if not isinstance(last.weight, PackedWeight) or not isinstance(upcoming, PackedWeight):
+            return self
+        return replace(self, products=(*earlier, replace(last, weight=last.weight.followed_by(upcoming))))
 
     def __call__(
         self,

@@ -97,6 +97,13 @@ def test_thousands_of_launches_give_the_same_bits(name, tokens):
         assert (torch.stack([matmul(x, weight) for _ in range(500)]) == first).all()
 
 
+@pytest.mark.parametrize("next_rows", [16, 301, 8192])
+def test_prefetching_a_weight_of_any_size_changes_no_bit(device, next_rows):
+    weight, upcoming = (random_packed(Form(Encoding("nvfp4"), 2304, n), device) for n in (301, next_rows))
+    x = torch.randn(3, 2304, device=device).bfloat16()
+    assert torch.equal(matmul(x, weight.followed_by(upcoming)), matmul(x, weight))
+
+
 @pytest.mark.gpu
 def test_a_chain_of_plans_runs_in_a_graph_on_the_callers_stream_and_from_any_thread():
     weight, x = random_packed(Form(Encoding("nvfp4"), 512, 512), "cuda"), torch.empty(5, 512, device="cuda").bfloat16()

@@ -2,13 +2,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from model_support import batch_of, error
 
 from cutlass_plans.binaries.store import fetch
 from mirgemm.model.architectures import AttentionDescription, Rope
 from mirgemm.model.batch import PAGE_TOKENS, KVCache, PageGroup
-from mirgemm.model.kernels.decode import attend_decode, decode_kernel
-from mirgemm.model.kernels.heads import Context, Heads
+from mirgemm.model.kernels.decode import attend_decode, decode_kernel, divide_keys
+from mirgemm.model.kernels.heads import COUNTERS, Context, Heads
 
 
 def rope(pairs, scale=1.0):
@@ -28,10 +30,18 @@ def test_it_compiles_with_no_spills():
     assert [fetch(decode_kernel(PLAIN, "sm_90a", warps)).spill_bytes for warps in (4, 8)] == [0, 0]
 
 
+@given(st.integers(1, COUNTERS), st.integers(1, 300))
+def test_only_full_clusters_share_a_sequence_and_each_block_has_a_counter(multiprocessors, head_blocks):
+    _, split, parts = divide_keys(multiprocessors / head_blocks)
+    assert parts == 1 or (split == divide_keys(COUNTERS)[1] and head_blocks * split <= COUNTERS)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("description", CASES.values(), ids=CASES)
 @pytest.mark.parametrize(
-    "lengths", [[9000], [3073, 40, 3072], [1, 0, 16, 17, 530], list(range(0, 200, 5)), list(range(1, 200))], ids=len
+    "lengths",
+    [[9000], [3073, 40, 3072], [1, 0, 16, 17, 530], *(list(range(0, 200, step)) for step in (7, 5, 4, 1))],
+    ids=len,
 )
 def test_it_matches_its_definition_and_reads_only_stored_slots(description, lengths):
     size, kv_heads, pages_each = description.head_dim, description.kv_heads, max(lengths) // PAGE_TOKENS + 1
