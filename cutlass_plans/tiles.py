@@ -93,7 +93,8 @@ class Tile:
         scales = round_up(4 * self.rows // TILE_ROWS * self.scale_words(encoding), 128)
         partials = 4 * self.k_groups * self.tokens * (self.rows + 4) * self.persistent
         epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8 + partials
-        return round_up(stages * (operands + scales), 1024) + epilogue + stages * (24 if self.paced else 16)
+        barriers = 8 * (3 if self.paced else 2)
+        return round_up(stages * (operands + scales), 1024) + epilogue + stages * barriers
 
 
 _loop = partial(Tile, persistent=True)
