@@ -75,7 +75,7 @@ def check_tiles(spec: Spec, device: torch.device | str) -> Iterator[Result]:
     """One result for each of our tiles that can run `spec`: the worst of its ways to split K."""
     form, tokens, offsets = spec.form, spec.tokens, None
     weight = random_packed(form, device)
-    weight = weight.followed_by(weight)
+    weight = weight.followed_by(weight)  # so that the prefetch runs too
     if form.experts:
         offsets = torch.tensor([0, 0, 1, tokens - 7, tokens - 7, tokens], dtype=torch.int32, device=device)
     # Both operands lie inside larger tensors of NaN, which a read or a write out of bounds would meet.

@@ -15,7 +15,7 @@ from .tiles import Tile
 _PARAMS = ("128s128s128s128s5Pq16i4f",)
 _BAND_TOKENS = 2048  # with the rows that run beside them, they stay in L2
 _PIECE = 4096  # bytes, as in csrc/producer.cuh
-_MOST_PIECES = 2048  # of an upcoming weight. More would hold up the kernels between the two products.
+_MOST_PIECES = 2048  # of an upcoming weight. More can hold up the kernels between the two products.
 _REMEMBERED_OPERANDS = 1024
 
 
