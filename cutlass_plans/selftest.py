@@ -1,6 +1,6 @@
 """Checks every kind of plan against its definition, on whatever GPU is present."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from .selection import Card, candidates
 from .spec import Spec
 from .stock import block_scaled
 from .stock.scale_layout import swizzle
-from .tiles import Tile
+from .tiles import Tile, tiles
 
 TOLERANCE = 4e-3  # of any row's norm. Rounding to BF16 costs half of it.
 
@@ -42,13 +42,16 @@ class Result(NamedTuple):
 def selftest(device: torch.device | str = "cuda", encodings: Iterable[Encoding] = _FORMATS) -> Iterator[Result]:
     if not torch.cuda.is_available():
         raise PlanError("The self-test needs an NVIDIA GPU, and PyTorch sees none.")
-    arch, encodings = Card.of(device).arch, list(encodings)
+    card, encodings = Card.of(device), list(encodings)
+    arch = card.arch
     scaled = [form for each in encodings if block_scaled.fits(form := Form(each, 352, 264, Gate.SILU), arch)]
     ours = [kernel for each in encodings for exact in (False, True) for kernel in gemm_kernels(each, arch, exact)]
     preload([*(kernel for form in scaled for kernel in block_scaled.kernels(form, arch)), *ours])
     for encoding in encodings:
         for spec in ragged_specs(encoding):
             yield from check_tiles(spec, device)
+        for tile, spec in crowded_specs(encoding, card).items():
+            yield from check_tiles(spec, device, only=[tile])
     for form in scaled:
         yield from _check_block_scaled(form, device)
         yield from _check_block_scaled(form._replace(gate=None), device)
@@ -71,7 +74,18 @@ def ragged_specs(encoding: Encoding) -> list[Spec]:
     ]
 
 
-def check_tiles(spec: Spec, device: torch.device | str) -> Iterator[Result]:
+def crowded_specs(encoding: Encoding, card: Card) -> dict[Tile, Spec]:
+    """For each persistent tile, a ragged shape with more tiles than blocks, so that some reuse their buffers."""
+    k = 3 * max(encoding.group_size, 128)  # two segments, for a tile that folds
+    specs = {}
+    for tile in (*tiles(encoding, card.arch, False), *tiles(encoding, card.arch, True)):
+        if tile.persistent:  # four tiles along the tokens, by a third of the blocks along the rows
+            form = Form(encoding, k, card.multiprocessors * tile.blocks // 3 * tile.rows + 8)
+            specs[tile] = Spec(3 * tile.tokens + 1, form, deterministic=tile.folds)
+    return specs
+
+
+def check_tiles(spec: Spec, device: torch.device | str, only: Container[Tile] | None = None) -> Iterator[Result]:
     """One result for each of our tiles that can run `spec`: the worst of its ways to split K."""
     form, tokens, offsets = spec.form, spec.tokens, None
     weight = random_packed(form, device)
@@ -84,7 +98,7 @@ def check_tiles(spec: Spec, device: torch.device | str) -> Iterator[Result]:
     expected = define_matmul(x, weight, spec.out_dtype, before if spec.accumulate else None, offsets)
     worst: dict[Tile, Tensor] = {}
     for choice in candidates(spec, Card.of(device)):
-        if isinstance(choice.tile, Tile) and not choice.tile.tokens < _FEW < tokens:
+        if isinstance(choice.tile, Tile) and (choice.tile in only if only else not choice.tile.tokens < _FEW < tokens):
             out = _inside_nan(tokens, form.out_features, spec.out_dtype, device).copy_(before)
             error = _error(make_plan(spec, device, choice).execute(x, weight, out, offsets), expected)
             assert out._base is not None

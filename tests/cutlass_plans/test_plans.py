@@ -12,13 +12,13 @@ from cutlass_plans import Card, Gate, Spec, candidates, make_plan, matmul
 from cutlass_plans.binaries.store import fetch_all
 from cutlass_plans.binaries.targets import REGISTERS_PER_BLOCK, TARGETS
 from cutlass_plans.definition import define_matmul
-from cutlass_plans.encoding import ENCODINGS, Encoding
+from cutlass_plans.encoding import ENCODINGS, Encoding, ceil_div
 from cutlass_plans.kernel import GemmKernel
 from cutlass_plans.launch import preload
 from cutlass_plans.packing import Form
 from cutlass_plans.product import gemm_kernels
 from cutlass_plans.samples import random_packed
-from cutlass_plans.selftest import selftest
+from cutlass_plans.selftest import crowded_specs, ragged_specs, selftest
 
 BY_NAME = {encoding.name: encoding for encoding in ENCODINGS}
 FORMATS = ["bf16", "fp8", "nvfp4", "mxfp4", "int4g128z"]
@@ -53,6 +53,19 @@ def test_every_kernel_has_a_name_of_its_own_and_room_for_a_pipeline(arch):
     assert len({kernel.name for kernel in kernels}) == len(kernels)
     assert all(kernel.stages >= 2 and kernel.shared_bytes <= TARGETS[arch].shared_bytes for kernel in kernels)
     assert all(kernel.tile.scale_words(kernel.encoding) <= 256 for kernel in kernels)  # or TMA refuses the box
+
+
+@pytest.mark.parametrize("card", [Card(), Card("sm_90a", 114), Card("sm_100a", 148), Card("sm_120a", 188)])
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=BY_NAME)
+def test_the_selftest_reaches_every_tile_and_a_second_turn_of_each_persistent_one(encoding, card):
+    compiled = {kernel.tile for exact in (False, True) for kernel in gemm_kernels(encoding, card.arch, exact)}
+    assert compiled <= {choice.tile for spec in ragged_specs(encoding) for choice in candidates(spec, card)}
+    crowded = crowded_specs(encoding, card)
+    assert set(crowded) == {tile for tile in compiled if tile.persistent}
+    for tile, spec in crowded.items():
+        assert tile in [choice.tile for choice in candidates(spec, card)]
+        count = ceil_div(spec.tokens, tile.tokens) * ceil_div(spec.form.rows, tile.rows)
+        assert count > card.multiprocessors * tile.blocks
 
 
 @pytest.mark.gpu
