@@ -154,21 +154,31 @@ def test_graphs_give_what_plain_launches_do(checkpoints, name):
 
 
 @pytest.mark.gpu
-def test_2000_mixed_requests_in_a_tenth_of_the_cache_with_flat_memory(talker):
+@pytest.mark.parametrize(
+    "prompt_tokens, answer_tokens, share, must_preempt",
+    [(200, 100, 10, False), (20, 280, 30, True)],  # only long answers outgrow the pages that admission keeps spare
+)
+def test_2000_mixed_requests_in_a_small_cache_with_flat_memory(
+    talker, prompt_tokens, answer_tokens, share, must_preempt
+):
     rng = random.Random(0)
     policies = [{"temperature": 0}, {}, {"top_k": 20}, {"top_p": 0.8}, {"min_p": 0.1, "logprobs": 3}]
     policies += [{"repetition_penalty": 1.2}, {"frequency_penalty": 0.5, "prompt_logprobs": 0}]
-    prompts = [rng.choices(range(3, 240), k=rng.randint(1, 200)) for _ in range(2000)]
-    params = [SamplingParams(max_tokens=rng.randint(1, 100), ignore_eos=True, **rng.choice(policies)) for _ in prompts]
+    prompts = [rng.choices(range(3, 240), k=rng.randint(1, prompt_tokens)) for _ in range(2000)]
+    params = [
+        SamplingParams(max_tokens=rng.randint(1, answer_tokens), ignore_eos=True, **rng.choice(policies))
+        for _ in prompts
+    ]
     asked = sum(len(prompt) + policy.max_tokens for prompt, policy in zip(prompts, params, strict=True))
     edit_json(talker / "config.json", sliding_window=None)
-    llm = LLM(talker, device="cuda", kv_cache_tokens=asked // 10, max_model_len=300)
+    llm = LLM(talker, device="cuda", kv_cache_tokens=asked // share, max_model_len=300)
     used = []
     for _ in range(3):
         results = llm.generate(prompts, params)
         assert [len(result.token_ids) for result in results] == [policy.max_tokens for policy in params]
         assert has_all_pages(llm)
         used.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert llm._engine.stats.preemptions or not must_preempt
     # The allocator counts a few uploads until it next looks at their events, and reserves in blocks of 20 MiB.
     assert used[2][0] - used[0][0] < 1 << 20 and used[2][1] - used[0][1] <= 20 << 20
 
