@@ -1,6 +1,6 @@
 """Checks every kind of plan against its definition, on whatever GPU is present."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -51,7 +51,7 @@ def selftest(device: torch.device | str = "cuda", encodings: Iterable[Encoding] 
         for spec in ragged_specs(encoding):
             yield from check_tiles(spec, device)
         for tile, spec in crowded_specs(encoding, card).items():
-            yield from check_tiles(spec, device, only=[tile])
+            yield from check_tiles(spec, device, only=tile)
     for form in scaled:
         yield from _check_block_scaled(form, device)
         yield from _check_block_scaled(form._replace(gate=None), device)
@@ -85,8 +85,8 @@ def crowded_specs(encoding: Encoding, card: Card) -> dict[Tile, Spec]:
     return specs
 
 
-def check_tiles(spec: Spec, device: torch.device | str, only: Container[Tile] | None = None) -> Iterator[Result]:
-    """One result for each of our tiles that can run `spec`: the worst of its ways to split K."""
+def check_tiles(spec: Spec, device: torch.device | str, only: Tile | None = None) -> Iterator[Result]:
+    """One result for each of our tiles that can run `spec`, or for `only`: the worst of its ways to split K."""
     form, tokens, offsets = spec.form, spec.tokens, None
     weight = random_packed(form, device)
     weight = weight.followed_by(weight)  # so that the prefetch runs too
@@ -98,7 +98,7 @@ def check_tiles(spec: Spec, device: torch.device | str, only: Container[Tile] | 
     expected = define_matmul(x, weight, spec.out_dtype, before if spec.accumulate else None, offsets)
     worst: dict[Tile, Tensor] = {}
     for choice in candidates(spec, Card.of(device)):
-        if isinstance(choice.tile, Tile) and (choice.tile in only if only else not choice.tile.tokens < _FEW < tokens):
+        if isinstance(choice.tile, Tile) and (choice.tile == only if only else not choice.tile.tokens < _FEW < tokens):
             out = _inside_nan(tokens, form.out_features, spec.out_dtype, device).copy_(before)
             error = _error(make_plan(spec, device, choice).execute(x, weight, out, offsets), expected)
             assert out._base is not None
