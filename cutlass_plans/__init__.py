@@ -6,29 +6,29 @@ from typing import TYPE_CHECKING
 from .errors import PlanError
 
 if TYPE_CHECKING:
-    from .binaries.precompile import Shape, precompile
-    from .binaries.store import using_bundle
-    from .encoding import Gate
-    from .packing import PackedWeight, pack, pack_gated, stack_experts
-    from .plan import Plan, make_plan
-    from .product import matmul
-    from .quantization import quantize
-    from .selection import Card, Choice, candidates
-    from .spec import Spec
-    from .weight import Weight
+    from .gemm.multiply import matmul
+    from .gemm.plan import Plan, make_plan
+    from .gemm.selection import Card, Choice, candidates
+    from .gemm.shapes import Shape, precompile
+    from .gemm.spec import Spec
+    from .runtime.store import using_bundle
+    from .weights.encoding import Gate
+    from .weights.packing import PackedWeight, pack, pack_gated, stack_experts
+    from .weights.quantization import quantize
+    from .weights.weight import Weight
 
 # A name is imported on first use: a compiler's process, or `mirgemm plans list`, should not wait for torch.
 _HOMES = {
-    "binaries.precompile": ("Shape", "precompile"),
-    "binaries.store": ("using_bundle",),
-    "encoding": ("Gate",),
-    "packing": ("PackedWeight", "pack", "pack_gated", "stack_experts"),
-    "plan": ("Plan", "make_plan"),
-    "product": ("matmul",),
-    "quantization": ("quantize",),
-    "selection": ("Card", "Choice", "candidates"),
-    "spec": ("Spec",),
-    "weight": ("Weight",),
+    "gemm.shapes": ("Shape", "precompile"),
+    "runtime.store": ("using_bundle",),
+    "weights.encoding": ("Gate",),
+    "weights.packing": ("PackedWeight", "pack", "pack_gated", "stack_experts"),
+    "gemm.plan": ("Plan", "make_plan"),
+    "gemm.multiply": ("matmul",),
+    "weights.quantization": ("quantize",),
+    "gemm.selection": ("Card", "Choice", "candidates"),
+    "gemm.spec": ("Spec",),
+    "weights.weight": ("Weight",),
 }
 
 __all__ = [

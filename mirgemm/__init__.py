@@ -14,8 +14,8 @@ _HOMES = {
     "swap_linears": "mirgemm.model.layers",
     "CheckpointError": "mirgemm.model.checkpoint",
     "load_weight": "mirgemm.model.loading",
-    "Weight": "cutlass_plans.weight",
-    "quantize": "cutlass_plans.quantization",
+    "Weight": "cutlass_plans.weights.weight",
+    "quantize": "cutlass_plans.weights.quantization",
 }
 
 __all__ = [
@@ -33,8 +33,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from cutlass_plans.quantization import quantize
-    from cutlass_plans.weight import Weight
+    from cutlass_plans.weights import Weight, quantize
     from mirgemm.completion import Completion
     from mirgemm.llm import LLM
     from mirgemm.model.checkpoint import CheckpointError

@@ -1,6 +1,6 @@
 """Every binary that an `LLM` can reach: what start-up loads, what `precompile` builds, and what `check` looks for."""
 
-from cutlass_plans.binaries.kernel import Kernel
+from cutlass_plans.runtime import Kernel
 from mirgemm.engine.kernels.blocks import BLOCK, MOST_BLOCKS, SUMMARIZE
 from mirgemm.engine.kernels.draw import PICK
 from mirgemm.engine.kernels.edits import MASK, PENALIZE

@@ -11,10 +11,8 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.binaries.store import active_bundle, using_bundle
-from cutlass_plans.binaries.targets import warn_if_never_run
-from cutlass_plans.launch import device_arch, preload
+from cutlass_plans.runtime import Kernel, active_bundle, using_bundle, warn_if_never_run
+from cutlass_plans.runtime.launch import device_arch, preload
 from mirgemm.binaries import all_kernels, precompile_flags
 from mirgemm.completion import Completion
 from mirgemm.devices import choose_device, explaining_memory

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from cutlass_plans.binaries.targets import TARGETS
-from cutlass_plans.launch import device_arch
+from cutlass_plans.runtime import TARGETS
+from cutlass_plans.runtime.launch import device_arch
 
 ACTIVATIONS = ("auto", "bf16", "fp4")
 

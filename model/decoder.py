@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cutlass_plans.tracing import span
+from cutlass_plans.runtime.tracing import span
 
 from .architectures import Description
 from .batch import Batch, KVCache, PageGroup

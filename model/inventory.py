@@ -5,12 +5,10 @@ from functools import cache
 
 import torch
 
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.encoding import Encoding, Gate
-from cutlass_plans.packing import Form
-from cutlass_plans.selection import Card, candidates
-from cutlass_plans.spec import Spec
-from cutlass_plans.stock import block_scaled
+from cutlass_plans.gemm import Card, Spec, candidates
+from cutlass_plans.gemm.stock import block_scaled
+from cutlass_plans.runtime import Kernel
+from cutlass_plans.weights import Encoding, Form, Gate
 
 from .architectures import FeedForwardDescription, parts
 from .architectures.parts import Matrix

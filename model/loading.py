@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from cutlass_plans.encoding import Gate
-from cutlass_plans.weight import Weight
+from cutlass_plans.weights import Gate, Weight
 
 from .architectures import parts
 from .architectures.parts import Matrix, Vector

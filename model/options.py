@@ -6,9 +6,7 @@ from itertools import accumulate
 
 import torch
 
-from cutlass_plans.encoding import Encoding
-from cutlass_plans.quantization import FORMATS, largest_group, parse_format, quantize
-from cutlass_plans.weight import FP4_GROUP, Weight
+from cutlass_plans.weights import FORMATS, FP4_GROUP, Encoding, Weight, largest_group, parse_format, quantize
 
 from .architectures.parts import Matrix
 from .checkpoint import PLAIN, Checkpoint, Storage

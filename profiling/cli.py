@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
 
-from cutlass_plans.errors import PlanError
+from cutlass_plans import PlanError
 from mirgemm.cli.arguments import positive_integer
 from mirgemm.extras import require
 from mirgemm.model.errors import CheckpointError

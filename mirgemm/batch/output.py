@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from cutlass_plans.binaries.files import write_atomically
+from cutlass_plans.runtime import write_atomically
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.checkpoint.files import SCHEME_FILES, TEXT_FILES
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module, metadata
 
-from cutlass_plans.errors import PlanError
+from cutlass_plans import PlanError
 from mirgemm.model.errors import CheckpointError
 
 _COMMANDS = {

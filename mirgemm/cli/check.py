@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from mirgemm.cli.arguments import add_model_arguments, model_options
 
 if TYPE_CHECKING:
-    from cutlass_plans.binaries.kernel import Kernel
+    from cutlass_plans.runtime import Kernel
     from mirgemm.model.options import Treatment
 
 _TOKENS = (1, 64, 4096)
@@ -26,10 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from cutlass_plans.binaries.bundle import Bundle
-    from cutlass_plans.binaries.store import check_bundle
-    from cutlass_plans.binaries.targets import parse_arch
-    from cutlass_plans.errors import PlanError
+    from cutlass_plans import PlanError
+    from cutlass_plans.runtime import Bundle, check_bundle, parse_arch
     from mirgemm.binaries import all_kernels, precompile_flags
     from mirgemm.model.checkpoint import Checkpoint
     from mirgemm.model.loading import check_values

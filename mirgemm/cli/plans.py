@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-from cutlass_plans.binaries.cache import cache_folder
-from cutlass_plans.binaries.inventory import clear, items
-from cutlass_plans.errors import PlanError
+from cutlass_plans import PlanError
+from cutlass_plans.runtime import cache_folder, clear, items
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +68,7 @@ def _clear(args: argparse.Namespace) -> None:
 
 
 def _selftest(args: argparse.Namespace) -> None:
-    from cutlass_plans.selftest import selftest
+    from cutlass_plans.gemm import selftest
 
     failed = count = 0
     for result in selftest(args.device):

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from cutlass_plans.binaries.targets import TARGETS, parse_arch
+from cutlass_plans.runtime import TARGETS, parse_arch
 from mirgemm.cli.arguments import add_model_arguments, model_options, positive_integer
 
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from cutlass_plans.binaries.store import write_bundle
+    from cutlass_plans.runtime import write_bundle
     from mirgemm.binaries import all_kernels
     from mirgemm.model.checkpoint import Checkpoint
 

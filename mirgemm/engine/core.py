@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from cutlass_plans import tracing
+from cutlass_plans.runtime import tracing
 from mirgemm.devices import explaining_memory
 from mirgemm.engine.capacity import Capacity
 from mirgemm.engine.pages import PagePool

@@ -2,8 +2,7 @@
 
 import torch
 
-from cutlass_plans.encoding import Encoding
-from cutlass_plans.weight import Weight
+from cutlass_plans.weights import Encoding, Weight
 
 from ..architectures.parts import Matrix
 from ..settings import Settings

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_plans.weight import Weight
+from cutlass_plans.weights import Weight
 
 from ..architectures import describe, parts
 from ..architectures.parts import Matrix, Vector

@@ -2,8 +2,7 @@
 
 import torch
 
-from cutlass_plans.encoding import Encoding, ZeroPoints, ceil_div
-from cutlass_plans.weight import Weight, split_nibbles
+from cutlass_plans.weights import Encoding, Weight, ZeroPoints, ceil_div, split_nibbles
 
 from ..architectures.parts import Matrix
 from ..settings import Settings

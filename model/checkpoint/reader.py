@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutlass_plans.encoding import Encoding, ZeroPoints
-from cutlass_plans.weight import Weight
+from cutlass_plans.weights import Encoding, Weight, ZeroPoints
 
 from ..architectures.parts import Matrix
 from ..errors import CheckpointError

@@ -5,8 +5,7 @@ from functools import partial
 
 import torch
 
-from cutlass_plans.encoding import Encoding
-from cutlass_plans.weight import Weight
+from cutlass_plans.weights import Encoding, Weight
 
 from ..architectures.parts import Matrix
 from .reader import PLAIN, Reader, Storage, Stored, as_bfloat16

@@ -8,14 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.binaries.targets import TARGETS
-from cutlass_plans.binaries.triton_kernel import TritonFunction
-from cutlass_plans.encoding import ceil_div
+from cutlass_plans.runtime import TARGETS, Kernel, TritonFunction
+from cutlass_plans.weights import ceil_div
 from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.model.kernels.blocks import power_of_two
-from mirgemm.model.kernels.dispatch import arch_of, defined_by
+from mirgemm.model.kernels.dispatch import arch_of, with_reference
 from mirgemm.model.kernels.heads import Context, Heads
 
 _SOURCE = "mirgemm.model.kernels.triton.attention"
@@ -33,7 +31,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-def define_attention(q: Tensor, heads: Heads, context: Context, deterministic: bool = False) -> Tensor:
+def reference_attention(q: Tensor, heads: Heads, context: Context, deterministic: bool = False) -> Tensor:
     """In float64, where the order of the sums is lost in the rounding that follows: it is always deterministic."""
     description = heads.description
     q = q.unflatten(1, (description.kv_heads, -1, description.head_dim))
@@ -58,7 +56,7 @@ def _attend_from(position: int, q: Tensor, heads: Heads, pages: Tensor, table: T
     return torch.einsum("thgk,khd->thgd", weights, v)
 
 
-@defined_by(define_attention)
+@with_reference(reference_attention)
 def attend(q: Tensor, heads: Heads, context: Context, deterministic: bool = False) -> Tensor:
     """Each row's attention over its sequence, whose keys and values are all in the pages. A padding row gives zeros.
 

@@ -7,13 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.cuda_kernel import CudaKernel
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.launch import Function, load
-from cutlass_plans.selection import Card
+from cutlass_plans.gemm import Card
+from cutlass_plans.runtime import CudaKernel, Kernel
+from cutlass_plans.runtime.launch import Function, load
 from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.kernels.attention import attend, attend_kernels
-from mirgemm.model.kernels.dispatch import arch_of, defined_by
+from mirgemm.model.kernels.dispatch import arch_of, with_reference
 from mirgemm.model.kernels.heads import COUNTERS, Context, Heads
 from mirgemm.model.kernels.rope import rope_kernels, rotate_and_store
 
@@ -45,10 +44,10 @@ def _is_fused(description: AttentionDescription, arch: str, deterministic: bool)
 
 
 def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
-    return attend.definition(rotate_and_store.definition(q, k, v, heads, context), heads, context)
+    return attend.reference(rotate_and_store.reference(q, k, v, heads, context), heads, context)
 
 
-@defined_by(_definition, interpretable=False)
+@with_reference(_definition, is_triton=False)
 def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
     description, rows, out = heads.description, q.shape[0], q.new_empty(q.shape)
     clusters, card = description.heads // _heads_of_a_block(description), Card.of(q.get_device())

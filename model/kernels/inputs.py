@@ -6,14 +6,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.binaries.triton_kernel import TritonFunction
-from cutlass_plans.encoding import ceil_div, round_up
-from cutlass_plans.quantization import encode_e2m1, round_to_e2m1
-from cutlass_plans.stock.scale_layout import swizzle, swizzled_bytes
-from cutlass_plans.weight import FP4_GROUP, join_nibbles
+from cutlass_plans.gemm.stock.scale_layout import swizzle, swizzled_bytes
+from cutlass_plans.runtime import Kernel, TritonFunction
+from cutlass_plans.weights import FP4_GROUP, ceil_div, encode_e2m1, join_nibbles, round_to_e2m1, round_up
 from mirgemm.model.kernels.blocks import multiple, row_block, row_warps
-from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.dispatch import with_reference
 from mirgemm.model.kernels.rows import Norm, normalized
 
 
@@ -43,7 +40,7 @@ def _prepare_definition(
     return (values * scales[..., None]).flatten(1).bfloat16()
 
 
-@defined_by(_prepare_definition)
+@with_reference(_prepare_definition)
 def prepare(
     x: Tensor, norm: Norm | None, form: InputForm = PLAIN, rows: Tensor | None = None, experts: Tensor | None = None
 ) -> Tensor:
@@ -64,7 +61,7 @@ def _quantize_definition(x: Tensor, norm: Norm | None, form: InputForm) -> tuple
     return join_nibbles(codes), swizzle(scales.to(scale_type).view(torch.uint8))
 
 
-@defined_by(_quantize_definition)
+@with_reference(_quantize_definition)
 def quantize(x: Tensor, norm: Norm | None, form: InputForm) -> tuple[Tensor, Tensor]:
     """norm(x) as a block-scaled product reads it: codes, uint8 [rows, K / 2], and the bytes of the swizzled scales."""
     assert form.fp4 is not None

@@ -5,12 +5,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.binaries.triton_kernel import TritonFunction
+from cutlass_plans.runtime import Kernel, TritonFunction
 from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.model.kernels.blocks import multiple, power_of_two
-from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.dispatch import with_reference
 from mirgemm.model.kernels.heads import Context, Heads
 from mirgemm.model.kernels.rows import normalized
 
@@ -35,7 +34,7 @@ def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context)
     return rotated(q).flatten(1).bfloat16()
 
 
-@defined_by(_definition)
+@with_reference(_definition)
 def rotate_and_store(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
     """Stores the keys and values of the batch's rows, and returns their queries. Each input is [rows, features]."""
     out = q.new_empty(q.shape)

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.binaries.triton_kernel import TritonFunction
-from cutlass_plans.encoding import ceil_div
+from cutlass_plans.runtime import Kernel, TritonFunction
+from cutlass_plans.weights import ceil_div
 from mirgemm.model.architectures.description import Routing
 from mirgemm.model.kernels.blocks import power_of_two, row_block
-from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.dispatch import with_reference
 
 _SOURCE = "mirgemm.model.kernels.triton.routing"
 _UNCOUNTED = (8, 64)  # up to so many tokens, routing is one launch
@@ -41,7 +40,7 @@ def _route_definition(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     )
 
 
-@defined_by(_route_definition)
+@with_reference(_route_definition)
 def route(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     """Sends each row of `x` to the experts with its largest float32 `logits`. A tie goes to the lower index."""
     (tokens, width), block = x.shape, power_of_two(routing.experts)
@@ -78,7 +77,7 @@ def _combine_definition(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
     return hidden.copy_(hidden.float() + sum(y[places] * weights[:, None] for places, weights in ranks))
 
 
-@defined_by(_combine_definition)
+@with_reference(_combine_definition)
 def combine(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
     """Adds to each row of `hidden` the weighted sum of its rows of `y`, from its best expert down."""
     tokens, width = hidden.shape

@@ -6,12 +6,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.binaries.triton_kernel import TritonFunction
-from cutlass_plans.definition import apply_gate
-from cutlass_plans.encoding import Gate, ceil_div
+from cutlass_plans.gemm import apply_gate
+from cutlass_plans.runtime import Kernel, TritonFunction
+from cutlass_plans.weights import Gate, ceil_div
 from mirgemm.model.kernels.blocks import multiple, row_block, row_warps
-from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.dispatch import with_reference
 
 _SOURCE = "mirgemm.model.kernels.triton.rows"
 _BLOCK = 1024
@@ -41,7 +40,7 @@ def _embed_definition(table: Tensor, tokens: Tensor, scale: float = 1.0) -> Tens
     return (table[tokens].float() * scale).bfloat16()
 
 
-@defined_by(_embed_definition)
+@with_reference(_embed_definition)
 def embed(table: Tensor, tokens: Tensor, scale: float = 1.0) -> Tensor:
     """The tokens' rows of `table`. No later kernel starts until all work before this one has finished."""
     width = table.shape[1]
@@ -64,7 +63,7 @@ def _add_normed_definition(hidden: Tensor, x: Tensor, norm: Norm, scale: float =
     return hidden.copy_((hidden + normalized(x, norm.eps) * norm.weight) * scale)
 
 
-@defined_by(_add_normed_definition)
+@with_reference(_add_normed_definition)
 def add_normed(hidden: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
     """Sets `hidden`, which is contiguous, to (hidden + norm(x)) * scale."""
     rows, width = x.shape
@@ -91,7 +90,7 @@ def _soft_cap_definition(logits: Tensor, cap: float) -> Tensor:
     return logits
 
 
-@defined_by(_soft_cap_definition)
+@with_reference(_soft_cap_definition)
 def soft_cap(logits: Tensor, cap: float) -> Tensor:
     """Sets float32 `logits` to cap * tanh(logits / cap)."""
     rows, width = logits.shape
@@ -107,7 +106,7 @@ def _activate_definition(gate: Tensor, up: Tensor, constants: Gate, dtype: torch
     return apply_gate(constants, gate, up).to(dtype)
 
 
-@defined_by(_activate_definition)
+@with_reference(_activate_definition)
 def activate(gate: Tensor, up: Tensor, constants: Gate, dtype: torch.dtype) -> Tensor:
     """The gated activation of two contiguous float32 products that could not share a launch, and so an epilogue."""
     out = torch.empty_like(gate, dtype=dtype)

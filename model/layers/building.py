@@ -8,12 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.encoding import Encoding, Gate
-from cutlass_plans.packing import Form, PackedWeight, pack, pack_gated, stack_experts
-from cutlass_plans.product import gemm_kernels
-from cutlass_plans.stock import block_scaled
-from cutlass_plans.weight import Weight
+from cutlass_plans.gemm import gemm_kernels
+from cutlass_plans.gemm.stock import block_scaled
+from cutlass_plans.runtime import Kernel
+from cutlass_plans.weights import Encoding, Form, Gate, PackedWeight, Weight, pack, pack_gated, stack_experts
 
 from ..choices import target_of
 from ..kernels.inputs import InputForm, input_kernel

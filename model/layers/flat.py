@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_plans.encoding import Encoding, Gate
-from cutlass_plans.packing import LAYOUT_VERSION, Form, PackedWeight
-from cutlass_plans.stock.block_scaled_weight import BlockScaledWeight
+from cutlass_plans.gemm.stock.block_scaled_weight import BlockScaledWeight
+from cutlass_plans.weights import LAYOUT_VERSION, Encoding, Form, Gate, PackedWeight
 
 from ..kernels.inputs import InputForm
 from .product import Product

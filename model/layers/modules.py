@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from cutlass_plans.encoding import Gate
-from cutlass_plans.weight import Weight
+from cutlass_plans.weights import Gate, Weight
 
 from .packed_module import PackedModule
 from .projection import split

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
-from cutlass_plans.encoding import Gate
-from cutlass_plans.launch import preload
-from cutlass_plans.weight import FP4_GROUP, Weight
+from cutlass_plans.runtime.launch import preload
+from cutlass_plans.weights import FP4_GROUP, Gate, Weight
 
 from ..choices import ACTIVATIONS, checked_choice, has_fp4_cores, target_of
 from ..errors import ActivationsError

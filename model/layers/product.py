@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.kernel import Kernel
-from cutlass_plans.packing import PackedWeight
-from cutlass_plans.product import gemm_kernels, matmul
-from cutlass_plans.stock import block_scaled
-from cutlass_plans.stock.block_scaled_weight import BlockScaledWeight
+from cutlass_plans.gemm import gemm_kernels, matmul
+from cutlass_plans.gemm.stock import block_scaled
+from cutlass_plans.gemm.stock.block_scaled_weight import BlockScaledWeight
+from cutlass_plans.runtime import Kernel
+from cutlass_plans.weights import PackedWeight
 
 from ..kernels.inputs import InputForm, prepare, quantize
 from ..kernels.routing import Routes

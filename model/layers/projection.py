@@ -7,8 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from cutlass_plans.encoding import Gate
-from cutlass_plans.packing import PackedWeight
+from cutlass_plans.weights import Gate, PackedWeight
 
 from ..kernels.routing import Routes
 from ..kernels.rows import Norm, activate

@@ -6,9 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from cutlass_plans import quantization
-from cutlass_plans.encoding import INT4_GROUPS
-from cutlass_plans.weight import FP4_GROUP, Weight
+from cutlass_plans.weights import FP4_GROUP, INT4_GROUPS, Weight, quantization
 
 from ..checkpoint.reader import matches
 from ..choices import checked_choice
@@ -62,5 +60,5 @@ def _swapped(module: torch.nn.Module, format: str | None, deterministic: bool) -
     dense = module.get_parameter("weight").detach()
     dense = dense if isinstance(module, torch.nn.Linear) else dense.T
     fits = format and dense.shape[1] % FP4_GROUP.get(format, min(INT4_GROUPS)) == 0
-    weight = quantization.quantize(dense, format) if format and fits else dense
+    weight = weights.quantize(dense, format) if format and fits else dense
     return SwappedLinear(weight, getattr(module, "bias", None), dense, deterministic)

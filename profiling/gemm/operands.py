@@ -5,9 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cutlass_plans.encoding import Encoding
-from cutlass_plans.quantization import quantize
-from cutlass_plans.weight import Weight
+from cutlass_plans.weights import Encoding, Weight, quantize
 from mirgemm.profiling.errors import WrongResult
 from mirgemm.profiling.workloads import Shape
 

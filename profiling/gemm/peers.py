@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from cutlass_plans.quantization import largest_group
+from cutlass_plans.weights import largest_group
 from mirgemm.profiling.gemm.operands import BF16_TOLERANCE, random_matrix
 from mirgemm.profiling.timing import Call, copies_to_miss_l2
 from mirgemm.profiling.workloads import Shape

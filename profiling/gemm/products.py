@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from cutlass_plans import Card, Choice, PackedWeight, PlanError, Spec, candidates, make_plan, matmul, pack
-from cutlass_plans.encoding import Encoding
-from cutlass_plans.launch import device_arch, preload
-from cutlass_plans.product import gemm_kernels
-from cutlass_plans.stock.kernel import StockKernel
+from cutlass_plans.gemm import gemm_kernels
+from cutlass_plans.gemm.stock.kernel import StockKernel
+from cutlass_plans.runtime.launch import device_arch, preload
+from cutlass_plans.weights import Encoding
 from mirgemm.profiling.errors import WrongResult
 from mirgemm.profiling.gemm.operands import BF16_TOLERANCE, check, random_input, random_matrix, weight_in
 from mirgemm.profiling.gemm.peers import Cublas, Humming, Peer

@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 import torch
 from tokenizers import Tokenizer
 
-from cutlass_plans.quantization import FORMATS
+from cutlass_plans.weights import FORMATS
 from mirgemm.llm import LLM
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.export import export

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from cutlass_plans.quantization import largest_group
+from cutlass_plans.weights import largest_group
 from mirgemm.model.architectures import Description, describe, parts
 from mirgemm.model.checkpoint import Checkpoint, Header
 from mirgemm.model.checkpoint.compressed_tensors import quantization_config

@@ -2,8 +2,8 @@ import pytest
 import torch
 from model_support import INDEX, LAYER, Sample, Session, error
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton_interpreter import interpreted
 
-from cutlass_plans.binaries.triton_kernel import interpreted
 from mirgemm.model.checkpoint import CheckpointError
 
 EXPERT = LAYER + "mlp.experts.3.down_proj"

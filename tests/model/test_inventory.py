@@ -7,9 +7,9 @@ import pytest
 import torch
 from model_support import INDEX, ROOT, Session
 
-from cutlass_plans.binaries import triton_kernel
-from cutlass_plans.product import gemm_kernels
-from cutlass_plans.stock import block_scaled
+from cutlass_plans.gemm.multiply import gemm_kernels
+from cutlass_plans.gemm.stock import block_scaled
+from cutlass_plans.runtime import triton_kernel
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.inventory import decoder_kernels, weight_bytes
 from mirgemm.model.layers import product

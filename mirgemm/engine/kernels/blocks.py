@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.triton_kernel import TritonFunction
-from cutlass_plans.encoding import ceil_div
+from cutlass_plans.runtime import TritonFunction
+from cutlass_plans.weights import ceil_div
 
 SOURCE = "mirgemm.engine.kernels.triton"
 BLOCK = 2048

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.triton_kernel import TritonFunction
+from cutlass_plans.runtime import TritonFunction
 from mirgemm.engine.kernels.blocks import BLOCK, MOST_BLOCKS, SOURCE, summarize, tamed
 from mirgemm.engine.kernels.policy import read_policies
-from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.dispatch import with_reference
 
 NO_TOKEN = -1
 
@@ -53,7 +53,7 @@ def _definition(logits: Tensor, policies: Tensor, cutoffs: Tensor | None, sample
         sampled[row] = max(token, 0)
 
 
-@defined_by(_definition)
+@with_reference(_definition)
 def draw(logits: Tensor, policies: Tensor, cutoffs: Tensor | None, sampled: Tensor, tokens: Tensor) -> None:
     """Writes `tokens` for the host, and `sampled` for the next step, which gets token 0 in place of NO_TOKEN.
 

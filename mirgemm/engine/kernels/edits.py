@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.triton_kernel import TritonFunction
-from cutlass_plans.encoding import ceil_div
+from cutlass_plans.runtime import TritonFunction
+from cutlass_plans.weights import ceil_div
 from mirgemm.engine.kernels.blocks import BLOCK, SOURCE
-from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.dispatch import with_reference
 
 MASK = TritonFunction.of(f"{SOURCE}.edits:mask", "*fp32 i64 i32 *i32 *i32 i64", BLOCK=BLOCK)
 PENALIZE = TritonFunction.of(f"{SOURCE}.edits:penalize", "*fp32 i64 *i32 *fp32 *i32 i64", warps=8, BLOCK=1024)
@@ -20,7 +20,7 @@ def _mask_definition(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         logits[row].masked_fill_(words[tokens // 32] >> tokens % 32 & 1 == 0, -math.inf)
 
 
-@defined_by(_mask_definition)
+@with_reference(_mask_definition)
 def mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     """In `rows[i]`, rules out token t unless bit t % 32 of `masks[i, t // 32]` is set."""
     vocab_size = logits.shape[1]
@@ -36,7 +36,7 @@ def _penalize_definition(logits: Tensor, spans: Tensor, penalties: Tensor, histo
         logits[row, tokens] = values - presence * (counts > 0) - frequency * counts
 
 
-@defined_by(_penalize_definition)
+@with_reference(_penalize_definition)
 def penalize(logits: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
     """`spans[i]` is a row with its start and end in `histories`: distinct tokens, and how often each was generated.
 

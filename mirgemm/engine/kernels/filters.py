@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.triton_kernel import TritonFunction
+from cutlass_plans.runtime import TritonFunction
 from mirgemm.engine.kernels.blocks import SOURCE, tamed
 from mirgemm.engine.kernels.policy import read_policies
-from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.dispatch import with_reference
 
 FIND_CUTOFF = TritonFunction.of(f"{SOURCE}.filters:find_cutoff", "*fp32 *fp32 *fp32 i64 i32 *i32", warps=16, LANES=4096)
 
@@ -30,7 +30,7 @@ def _definition(logits: Tensor, policies: Tensor) -> Tensor:
     return out
 
 
-@defined_by(_definition)
+@with_reference(_definition)
 def cutoffs(logits: Tensor, policies: Tensor) -> Tensor:
     """For each row, the least logit that may be drawn. Tokens that tie at a boundary are thus all kept."""
     rows, vocab_size = logits.shape

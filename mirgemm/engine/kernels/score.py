@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from cutlass_plans.binaries.triton_kernel import TritonFunction
+from cutlass_plans.runtime import TritonFunction
 from mirgemm.engine.kernels.blocks import BLOCK, MOST_BLOCKS, SOURCE, summarize, tamed
-from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.dispatch import with_reference
 
 RANK = TritonFunction.of(
     f"{SOURCE}.score:rank", "*fp32 *fp32 i64 i32 *i32 *i32 *fp32 *i32 i64", BLOCK=BLOCK, BLOCKS=MOST_BLOCKS
@@ -22,7 +22,7 @@ def _definition(logits: Tensor, chosen: Tensor, counts: Tensor, logprobs: Tensor
             logprobs[row, :count] = values.double().log_softmax(0)[tokens[row, :count]]
 
 
-@defined_by(_definition)
+@with_reference(_definition)
 def score(logits: Tensor, chosen: Tensor, counts: Tensor, logprobs: Tensor, tokens: Tensor) -> None:
     """Fills the first `counts[row]` of `logprobs` and `tokens`: the chosen token, then the best, lower ids first."""
     rows, vocab_size = logits.shape

@@ -16,11 +16,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from cutlass_plans.binaries.triton_kernel import TritonFunction
-from cutlass_plans.encoding import ceil_div
+from cutlass_plans.runtime import TritonFunction
+from cutlass_plans.weights import ceil_div
 from mirgemm.engine.kernels.blocks import SOURCE
 from mirgemm.model.batch import PAGE_TOKENS, Batch
-from mirgemm.model.kernels.dispatch import defined_by
+from mirgemm.model.kernels.dispatch import with_reference
 
 _BLOCK = 512
 UNPACK = TritonFunction.of(
@@ -69,7 +69,7 @@ def _definition(message: Tensor, sampled: Tensor, out: BatchBuffers, sequences: 
     out.slots[:, :rows] = slots.where(lengths[owners] > 0, -1)
 
 
-@defined_by(_definition)
+@with_reference(_definition)
 def unpack(message: Tensor, sampled: Tensor, out: BatchBuffers, sequences: int, longest: int) -> None:
     """`longest` is the most rows, or pages of one group, that a sequence has in the message."""
     UNPACK.launch(

@@ -4,8 +4,8 @@ import pytest
 import torch
 from model_support import INDEX, ROOT, Q, Sample
 
-from cutlass_plans.binaries.bundle import add_to_bundle
-from cutlass_plans.binaries.kernel import Binary
+from cutlass_plans.runtime.bundle import add_to_bundle
+from cutlass_plans.runtime.kernel import Binary
 from mirgemm.binaries import all_kernels
 from mirgemm.cli import main
 from mirgemm.model.checkpoint import Checkpoint

@@ -9,8 +9,8 @@ import sys
 import pytest
 from engine_support import ROOT
 
-from cutlass_plans.binaries import store
-from cutlass_plans.binaries.kernel import Binary
+from cutlass_plans.runtime import store
+from cutlass_plans.runtime.kernel import Binary
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ print("loaded")
 
 @pytest.mark.gpu
 def test_generating_from_a_bundle(command, checkpoints, tmp_path):
-    from cutlass_plans.launch import device_arch
+    from cutlass_plans.runtime.launch import device_arch
 
     model, bundle = checkpoints / "gptoss-mxfp4", tmp_path / "bundle"
     assert command("precompile", model, "--arch", device_arch(0), "--out", bundle)[0] == 0

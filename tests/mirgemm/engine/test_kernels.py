@@ -6,9 +6,9 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from triton_interpreter import interpreted
 
-from cutlass_plans.binaries.store import fetch_all
-from cutlass_plans.binaries.triton_kernel import interpreted
+from cutlass_plans.runtime.store import fetch_all
 from mirgemm import SamplingParams
 from mirgemm.engine.kernels.draw import NO_TOKEN, draw
 from mirgemm.engine.kernels.edits import mask, penalize
@@ -80,20 +80,20 @@ def odd_logits(vocab_size):
 def test_cutoffs_and_draws_match_their_definitions(kernels, device, vocab_size, ties):
     logits = 4 * torch.randn(len(POLICIES), vocab_size)
     logits, policies = logits.round() if ties else logits, packed(POLICIES, vocab_size)
-    expected = cutoffs.definition(logits, policies)
+    expected = cutoffs.reference(logits, policies)
     on_device = logits.to(device), policies.to(device)
     assert torch.equal(cutoffs(*on_device).cpu(), expected)
-    assert drawn(draw, *on_device, expected.to(device)) == drawn(draw.definition, logits, policies, expected)
-    assert drawn(draw, *on_device, None) == drawn(draw.definition, logits, policies, None)
+    assert drawn(draw, *on_device, expected.to(device)) == drawn(draw.reference, logits, policies, expected)
+    assert drawn(draw, *on_device, None) == drawn(draw.reference, logits, policies, None)
 
 
 @pytest.mark.parametrize("policy", [{"temperature": 0}, {"top_k": 20, "top_p": 0.9, "min_p": 0.01}])
 def test_infinite_and_nan_logits(kernels, device, policy):
     logits, policies = odd_logits(2500), packed([policy] * 6, 2500)
     limits = cutoffs(logits.to(device), policies.to(device))
-    assert torch.equal(limits.cpu(), cutoffs.definition(logits, policies))
+    assert torch.equal(limits.cpu(), cutoffs.reference(logits, policies))
     tokens = drawn(draw, logits.to(device), policies.to(device), limits)
-    assert tokens == drawn(draw.definition, logits, policies, limits.cpu())
+    assert tokens == drawn(draw.reference, logits, policies, limits.cpu())
     assert tokens[:2] == [NO_TOKEN] * 2 and tokens[2] >= 2497 and tokens[3] == 5 and tokens[4] < 10
 
 
@@ -129,7 +129,7 @@ def test_scores(kernels, device, vocab_size):
     logits[2] = logits[2].round()
     chosen = ints([0, 1, 2, vocab_size - 1])
     results = []
-    for function, place in (score, device), (score.definition, "cpu"):
+    for function, place in (score, device), (score.reference, "cpu"):
         logprobs, tokens = torch.zeros(4, 12, device=place), torch.zeros(4, 12, dtype=torch.int32, device=place)
         function(logits.to(place), chosen.to(place), ints(counts, place), logprobs, tokens)
         results.append((logprobs.cpu(), tokens.cpu()))
@@ -144,7 +144,7 @@ def test_mask(kernels, device, vocab_size):
     masks = torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little").view(np.int32))
     expected = logits.clone()
     expected[[2, 0]] = expected[[2, 0]].where(torch.from_numpy(allowed[:, :vocab_size]), -math.inf)
-    for function in mask, mask.definition:
+    for function in mask, mask.reference:
         result = logits.to(device, copy=True)
         function(result, ints([2, 0], device), masks.to(device))
         assert torch.equal(result.cpu(), expected)
@@ -157,7 +157,7 @@ def test_penalties(kernels, device):
     spans, penalties = ints([[2, 0, 1500], [0, 1500, 1507]]), torch.tensor([[1.3, 0.5, 0.25], [1.0, -1.0, 0.0]])
     result = logits.to(device, copy=True)
     penalize(result, spans.to(device), penalties.to(device), histories.to(device))
-    penalize.definition(logits, spans, penalties, histories)
+    penalize.reference(logits, spans, penalties, histories)
     torch.testing.assert_close(result.cpu(), logits)
 
 
@@ -169,7 +169,7 @@ def test_unpack(kernels, device):
     offsets = np.cumsum([len(head) + 7 + len(tokens), *sizes]).tolist()
     message = ints(head + offsets + tokens + [page for pages in full + windowed for page in pages], device)
     results = [BatchBuffers.empty(2, 4, 700, 41, torch.device(device)) for _ in range(2)]
-    for function, buffers in zip((unpack, unpack.definition), results, strict=True):
+    for function, buffers in zip((unpack, unpack.reference), results, strict=True):
         function(message, ints([50, 51], device), buffers, 3, 600)
     torch.testing.assert_close(*map(vars, results))
     batch = results[0].batch(3, 602)

@@ -10,7 +10,7 @@ from model_support import LAYER, ROOT, Q, Sample, error
 from safetensors.torch import load_file, save_file
 
 from cutlass_plans import quantize
-from cutlass_plans.weight import join_nibbles, split_nibbles
+from cutlass_plans.weights.weight import join_nibbles, split_nibbles
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError, shards
 from mirgemm.model.checkpoint.compressed_tensors import spelled
 from mirgemm.model.loading import load_weight

@@ -1,6 +1,5 @@
 import pytest
-
-from cutlass_plans.binaries.triton_kernel import interpreted
+from triton_interpreter import interpreted
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])

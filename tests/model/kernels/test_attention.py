@@ -46,14 +46,14 @@ class Layer:
 @pytest.mark.parametrize("description", CASES.values(), ids=CASES)
 def test_prefill_of_sequences_that_start_anywhere(device, description):
     arguments = Layer(description, [40, 300, 90], device).arguments((0, 0, 40), (1, 275, 300), (2, 89, 90))
-    assert error(attend(*arguments), attend.definition(*arguments)) < 4e-3
+    assert error(attend(*arguments), attend.reference(*arguments)) < 4e-3
 
 
 @pytest.mark.parametrize("description", CASES.values(), ids=CASES)
 def test_decode_split_along_the_keys_beside_a_padding_row(device, description):
     arguments = Layer(description, [1, 530], device).arguments((1, 529, 530), None, (0, 0, 1))
     got = attend(*arguments)
-    assert error(got, attend.definition(*arguments)) < 4e-3
+    assert error(got, attend.reference(*arguments)) < 4e-3
     assert not got[1].any()
 
 
@@ -63,7 +63,7 @@ def test_deterministic_rows_have_the_same_bits_in_prefill_and_decode(device, cas
     prefill = attend(*layer.arguments((0, 250, 300)), True)
     assert torch.equal(attend(*layer.arguments((1, 0, 20), (0, 287, 295)), True)[20:], prefill[37:45])
     assert torch.equal(attend(*layer.arguments((0, 290, 291)), True)[0], prefill[40])
-    assert error(prefill, attend.definition(*layer.arguments((0, 250, 300)))) < 4e-3
+    assert error(prefill, attend.reference(*layer.arguments((0, 250, 300)))) < 4e-3
 
 
 @pytest.mark.gpu
@@ -75,7 +75,7 @@ def test_long_sequences_and_a_batch_too_large_to_split(deterministic):
     for chunks in ([(0, 4700, 5000)], last_rows[:1], last_rows):
         arguments = layer.arguments(*chunks)
         results.append(attend(*arguments, deterministic))
-        assert error(results[-1], attend.definition(*arguments)) < 4e-3
+        assert error(results[-1], attend.reference(*arguments)) < 4e-3
     if deterministic:
         assert torch.equal(results[0][-1], results[1][0]) and torch.equal(results[1][0], results[2][0])
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from cutlass_plans.binaries.store import fetch
-from cutlass_plans.binaries.targets import TARGETS
+from cutlass_plans.runtime.store import fetch
+from cutlass_plans.runtime.targets import TARGETS
 from mirgemm.model.architectures import AttentionDescription, Rope, Routing
 from mirgemm.model.kernels import rows
 from mirgemm.model.kernels.attention import attend_kernels

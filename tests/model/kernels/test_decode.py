@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from model_support import batch_of, error
 
-from cutlass_plans.binaries.store import fetch
+from cutlass_plans.runtime.store import fetch
 from mirgemm.model.architectures import AttentionDescription, Rope
 from mirgemm.model.batch import PAGE_TOKENS, KVCache, PageGroup
 from mirgemm.model.kernels.decode import attend_decode, decode_kernel, divide_keys
@@ -60,7 +60,7 @@ def test_it_matches_its_definition_and_reads_only_stored_slots(description, leng
     qkv[torch.tensor(lengths) == 0] = torch.nan
 
     expected_pages = pages.clone()
-    expected = attend_decode.definition(*qkv.split(widths, 1), heads, Context.of(batch, 0, expected_pages))
+    expected = attend_decode.reference(*qkv.split(widths, 1), heads, Context.of(batch, 0, expected_pages))
     assert error(attend_decode(*qkv.split(widths, 1), heads, Context.of(batch, 0, pages)), expected) < 4e-3
     torch.testing.assert_close(pages, expected_pages, rtol=2**-7, atol=1e-4, equal_nan=True)
     assert not heads.arrivals.any()

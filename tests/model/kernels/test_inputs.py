@@ -2,8 +2,8 @@ import pytest
 import torch
 from model_support import Q, Sample, error
 
-from cutlass_plans.stock.scale_layout import unswizzle
-from cutlass_plans.weight import FP4_GROUP, split_nibbles
+from cutlass_plans.gemm.stock.scale_layout import unswizzle
+from cutlass_plans.weights.weight import FP4_GROUP, split_nibbles
 from mirgemm.model.kernels.inputs import InputForm, prepare, quantize
 from mirgemm.model.kernels.rows import Norm
 from mirgemm.model.loading import load_weight
@@ -25,27 +25,27 @@ def form_of(fp4, device):
 @pytest.mark.parametrize("width", [36, WIDTH, 8200])
 def test_norm(device, width):
     x, norm = torch.randn(3, width + 3, device=device).bfloat16()[:, 3:], Norm(torch.randn(width).to(device), 1e-5)
-    assert error(prepare(x, norm), prepare.definition(x, norm)) < 1e-3
+    assert error(prepare(x, norm), prepare.reference(x, norm)) < 1e-3
 
 
 def test_chosen_rows_are_normed_and_put_in_act_order(device):
     x, norm = rows_of(5, device), Norm(torch.randn(WIDTH).to(device), 1e-5)
     form, rows = InputForm(torch.randperm(WIDTH).int().to(device)), torch.tensor([4, 1, 1]).int().to(device)
-    assert error(prepare(x, norm, form, rows), prepare.definition(x, norm, form, rows)) < 1e-3
+    assert error(prepare(x, norm, form, rows), prepare.reference(x, norm, form, rows)) < 1e-3
 
 
 def test_each_expert_has_its_own_order_and_input_scale(device):
     x, experts = rows_of(4, device), torch.tensor([0, 2, 2, 1]).int().to(device)
     orders = torch.stack([torch.randperm(WIDTH) for _ in range(3)]).int().to(device)
     for form in InputForm(orders), InputForm(None, "nvfp4", torch.tensor([0.01, 0.2, 0.003], device=device)):
-        assert torch.equal(prepare(x, None, form, None, experts), prepare.definition(x, None, form, None, experts))
+        assert torch.equal(prepare(x, None, form, None, experts), prepare.reference(x, None, form, None, experts))
 
 
 @pytest.mark.parametrize("fp4", FP4_GROUP)
 def test_quantized_and_widened_inputs_are_exact(device, fp4):
     x, form = rows_of(5, device), form_of(fp4, device)
     got = prepare(x, None, form)
-    assert torch.equal(got, prepare.definition(x, None, form))
+    assert torch.equal(got, prepare.reference(x, None, form))
     assert not got[0, :32].any()
 
 
@@ -63,11 +63,11 @@ def test_fused_norm_and_quantization_over_several_tiles_of_scales(fp4, count):
 
 def check_fused(device, fp4, count):
     x, form, norm = rows_of(count, device), form_of(fp4, device), Norm(torch.rand(WIDTH).to(device) + 0.5, 1e-5)
-    assert all(map(torch.equal, quantize(x, None, form), quantize.definition(x, None, form)))  # padding included
+    assert all(map(torch.equal, quantize(x, None, form), quantize.reference(x, None, form)))  # padding included
 
     # The norm's sum, in float32, may round a rare tie the other way.
     codes, scales = quantize(x, norm, form)
-    want_codes, want_scales = quantize.definition(x, norm, form)
+    want_codes, want_scales = quantize.reference(x, norm, form)
     assert (split_nibbles(codes) != split_nibbles(want_codes)).float().mean() < 1e-4
     assert (scales != want_scales).float().mean() < 1e-4
     assert unswizzle(scales, count, WIDTH // FP4_GROUP[fp4])[:, 4:].any()

@@ -30,6 +30,6 @@ def test_rotate_and_store(device, description):
 
     pages, want_pages = (KVCache([PageGroup(1, kv_heads, size)], [16], device).pages[0][0].zero_() for _ in range(2))
     got = rotate_and_store(*qkv, heads, Context.of(batch, 0, pages))
-    want = rotate_and_store.definition(*qkv, heads, Context.of(batch, 0, want_pages))
+    want = rotate_and_store.reference(*qkv, heads, Context.of(batch, 0, want_pages))
     assert error(got, want) < 1e-3 and error(pages, want_pages) < 1e-3
     assert pages.any(-1).sum() == 6 * kv_heads * 2  # the padding row stored nothing

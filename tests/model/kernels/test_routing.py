@@ -10,7 +10,7 @@ ROUTING = Routing(experts=6, top_k=3, renormalize=True, router="gate")
 
 
 def assert_same_routes(x, logits, routing=ROUTING):
-    got, want = route(x, logits, routing), route.definition(x, logits, routing)
+    got, want = route(x, logits, routing), route.reference(x, logits, routing)
     for name in ("rows", "offsets", "experts", "places"):
         assert torch.equal(getattr(got, name), getattr(want, name)), name
     real = ~logits.isnan().any(1)
@@ -27,7 +27,7 @@ def test_route_and_combine(device, tokens):
     x, logits = inputs(tokens, device)
     routes = assert_same_routes(x, logits)
     y = torch.randn(len(routes.rows), WIDTH, device=device).bfloat16()
-    want = combine.definition(x.clone(), y, routes)
+    want = combine.reference(x.clone(), y, routes)
     assert combine(x, y, routes) is x
     assert not tokens or error(x, want) < 1e-3
 

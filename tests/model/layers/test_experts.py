@@ -9,7 +9,7 @@ from model_support import error
 from torch.nn.functional import linear
 
 from cutlass_plans import Gate, Weight, quantize
-from cutlass_plans.definition import apply_gate
+from cutlass_plans.gemm.reference import apply_gate
 from mirgemm.model.architectures import Routing
 from mirgemm.model.kernels.inputs import prepare
 from mirgemm.model.kernels.rows import Norm

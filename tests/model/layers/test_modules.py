@@ -10,7 +10,7 @@ from torch.nn.functional import rms_norm, silu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_plans import Weight, quantize
-from cutlass_plans.stock.block_scaled_weight import BlockScaledWeight
+from cutlass_plans.gemm.stock.block_scaled_weight import BlockScaledWeight
 from mirgemm.model.layers import Linear, ProjectionPack, SwiGLU, product
 from mirgemm.model.layers.building import Member, build_projection
 from mirgemm.model.layers.flat import flatten, unflatten

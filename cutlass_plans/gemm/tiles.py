@@ -1,0 +1,156 @@
+"""The tiles that are compiled, and the resources that each takes. `csrc/tile.cuh` counts the same bytes."""
+
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+from ..weights.encoding import STEP, TILE_ROWS, Encoding, ceil_div, round_up
+
+HOPPER = "sm_90a"
+STAGED_TOKENS = 64
+MAX_STAGES = 12
+
+_BOX_LIMIT = 256  # elements that TMA copies along one axis
+_REGISTERS = 512  # for each lane of a multiprocessor's quarter, which holds every fourth warp
+_MOST_REGISTERS = 232
+# Shared memory for a block that is alone on its multiprocessor, and for one of two with room for a small third.
+_SHARED_BYTES = {"sm_90a": (227 << 10, 110 << 10), "sm_100a": (227 << 10, 110 << 10), "sm_120a": (99 << 10, 99 << 10)}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block's share of the output, `rows` of the weight by `tokens`, and how its warps go about it."""
+
+    rows: int
+    tokens: int
+    steps: int  # of 64 along K, in one stage of the ring
+    warp_tiles: int = 1  # of 16 rows, for each warp
+    k_groups: int = 1  # sets of warps that take turns along K
+    wgmma: bool = False
+    blocks: int = 2  # on a multiprocessor. With two, a kernel loads its weights while the one ahead still runs.
+    persistent: bool = False  # a block takes tile after tile, and never splits K
+    buffers: int = 0  # for each warpgroup's output, which TMA writes while a persistent block goes on
+    pair: int = 1  # blocks that share their loads of the activations
+    folds: bool = False  # a persistent block that sums K in segments, as a cluster would
+    clocks: tuple[int, int] = field(kw_only=True)  # for each step, and for the rest of a tile: see `selection.predict`
+
+    @property
+    def name(self) -> str:
+        mainloop = f"{'wgmma' if self.wgmma else 'mma'}_{self.rows}x{self.tokens}x{self.steps * STEP}"
+        warps = f"_warps{self.row_warps}x{self.k_groups}"
+        stream = (f"_stream{self.buffers}" if self.buffers else "_loop" * self.persistent) + "_twice" * (
+            self.blocks > 1
+        )
+        return mainloop + warps + stream + "_pair" * (self.pair > 1) + "_fold" * self.folds
+
+    @property
+    def row_warps(self) -> int:
+        return self.rows // TILE_ROWS // self.warp_tiles
+
+    @property
+    def warps(self) -> int:
+        """Those that multiply."""
+        return self.row_warps * self.k_groups
+
+    @property
+    def paced(self) -> bool:
+        """With few tokens a launch is so short that it matters when the weight is asked for: see `producer.cuh`."""
+        return self.tokens <= 16 and not self.wgmma
+
+    @property
+    def threads(self) -> int:
+        """A block that is alone has a whole warpgroup for its two producers, which can give its registers away."""
+        return 32 * self.warps + (128 if self._trades_registers else 64)
+
+    @property
+    def registers(self) -> int:
+        """Of a thread at launch. A few-token block leaves half of every quarter's, whatever kernel comes beside it."""
+        warps = self.threads // 32
+        in_quarter = ceil_div(self.blocks * warps, 4) if self.wgmma else self.blocks * ceil_div(warps, 4)
+        return min(_REGISTERS // in_quarter // 8 * 8, _MOST_REGISTERS)
+
+    @property
+    def traded_registers(self) -> tuple[int, int]:
+        """A producer's and a consumer's, or zeros where they keep what they have."""
+        if not self._trades_registers:
+            return 0, 0
+        groups = self.warps // 4
+        return 40, min((self.registers * (groups + 1) - 40) // groups // 8 * 8, _MOST_REGISTERS)
+
+    @property
+    def _trades_registers(self) -> bool:
+        return self.wgmma and self.blocks == 1
+
+    def scale_words(self, encoding: Encoding) -> int:
+        """Of 16 rows, in one stage."""
+        return ceil_div(self.steps * STEP, encoding.scale_span) * TILE_ROWS * encoding.scale_bytes // 4
+
+    def stages(self, encoding: Encoding, arch: str) -> int:
+        room = _SHARED_BYTES[arch][self.blocks - 1]
+        return max(count for count in range(MAX_STAGES + 1) if self.shared_bytes(encoding, count) <= room)
+
+    def shared_bytes(self, encoding: Encoding, stages: int) -> int:
+        operands = self.steps * STEP * (2 * self.tokens + self.rows * encoding.code_bits // 8)
+        scales = round_up(4 * self.rows // TILE_ROWS * self.scale_words(encoding), 128)
+        partials = 4 * self.k_groups * self.tokens * (self.rows + 4) * self.persistent
+        epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8 + partials
+        barriers = 8 * (3 if self.paced else 2)
+        return round_up(stages * (operands + scales), 1024) + epilogue + stages * barriers
+
+
+_loop = partial(Tile, persistent=True)
+_wgmma = partial(Tile, wgmma=True)
+_stream = partial(Tile, wgmma=True, blocks=1, persistent=True, buffers=2)
+
+# The clocks are fitted to an H100's times, alone and inside decode steps. docs/architecture.md says how.
+_QUANTIZED = (
+    _loop(16, 1, 16, 1, 8, clocks=(30, 550)),
+    Tile(16, 8, 8, 1, 8, clocks=(30, 800)),
+    _loop(32, 8, 8, 2, 8, clocks=(47, 500)),
+    _loop(48, 8, 8, 3, 8, clocks=(57, 1350)),
+    _loop(64, 8, 4, 2, 4, clocks=(72, 1750)),
+    Tile(64, 8, 4, clocks=(104, 500)),
+    Tile(112, 8, 4, clocks=(166, 800)),
+    Tile(32, 16, 8, 2, 8, clocks=(60, 1150)),
+    Tile(128, 16, 4, clocks=(196, 850)),
+    _wgmma(64, 32, 4, clocks=(140, 500)),
+    _wgmma(128, 32, 4, clocks=(226, 1100)),
+    _wgmma(64, 64, 2, clocks=(202, 750)),
+    _wgmma(128, 64, 2, clocks=(331, 1250)),
+    _wgmma(128, 128, 2, blocks=1, clocks=(588, 4700)),
+    _wgmma(128, 160, 2, blocks=1, clocks=(715, 5700)),
+    _wgmma(192, 128, 1, blocks=1, clocks=(812, 6050)),
+    _stream(256, 64, 2, clocks=(687, 3000)),
+    _stream(128, 128, 2, clocks=(574, 2250)),
+    _stream(128, 128, 2, folds=True, clocks=(572, 3400)),
+    _stream(192, 128, 2, clocks=(800, 3750)),
+    _stream(256, 160, 1, 2, clocks=(1380, 7000)),
+    _stream(128, 256, 1, pair=2, clocks=(1057, 5600)),
+)
+_DENSE = (
+    _loop(16, 1, 8, 1, 8, clocks=(27, 650)),
+    _loop(16, 8, 8, 1, 8, clocks=(36, 700)),
+    Tile(32, 8, 4, 1, 4, clocks=(63, 750)),
+    _loop(16, 16, 8, 1, 8, clocks=(36, 750)),
+    _wgmma(64, 16, 2, clocks=(156, 50)),
+    _wgmma(64, 32, 2, clocks=(215, 50)),
+    _wgmma(64, 64, 2, blocks=1, clocks=(309, 1250)),
+    _wgmma(128, 64, 1, clocks=(405, 1900)),
+    _wgmma(128, 128, 1, blocks=1, clocks=(692, 3550)),
+    _stream(128, 64, 1, clocks=(380, 500)),
+    _stream(128, 128, 1, clocks=(628, 550)),
+    _stream(128, 128, 1, pair=2, folds=True, clocks=(634, 1450)),
+    _stream(192, 128, 1, clocks=(850, 2650)),
+    _stream(128, 256, 1, pair=2, clocks=(1107, 800)),
+)
+# No card has run these, so their clocks are estimates.
+_WITHOUT_WGMMA = (Tile(64, 32, 2, clocks=(170, 700)), Tile(128, 64, 1, 2, blocks=1, clocks=(480, 2500)))
+
+
+@cache
+def tiles(encoding: Encoding, arch: str, deterministic: bool) -> tuple[Tile, ...]:
+    """Every tile that a plan may choose. Warps that take turns along K would sum in an order of their own."""
+    listed: tuple[Tile, ...] = _DENSE if encoding.format == "bf16" else _QUANTIZED
+    if arch != HOPPER:
+        listed = (*(tile for tile in listed if not tile.wgmma), *_WITHOUT_WGMMA)
+    fitting = (tile for tile in listed if tile.scale_words(encoding) <= _BOX_LIMIT)
+    return tuple(tile for tile in fitting if (tile.k_groups == 1 if deterministic else not tile.folds))

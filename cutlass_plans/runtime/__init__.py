@@ -1,0 +1,11 @@
+"""Compiles, caches and bundles any kernel. Only `launch` and `tracing`, which are imported by name, need torch."""
+
+from .bundle import Bundle
+from .cache import cache_folder
+from .cuda_kernel import CudaKernel
+from .files import write_atomically
+from .inventory import clear, items
+from .kernel import Kernel
+from .store import active_bundle, check_bundle, using_bundle, write_bundle
+from .targets import TARGETS, parse_arch, warn_if_never_run
+from .triton_kernel import TritonFunction

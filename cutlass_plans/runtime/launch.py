@@ -1,0 +1,123 @@
+"""Loads binaries into a device's primary context and launches them on torch's current stream, through cuda-python."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from ..errors import PlanError
+from .kernel import Binary, Kernel
+from .store import fetch, fetch_all
+from .targets import ARCHS, warn_if_never_run
+
+Grid = tuple[int, int, int]
+
+
+def device_arch(device: torch.device | str | int) -> str:
+    properties = torch.cuda.get_device_properties(device)
+    if (properties.major, properties.minor) not in ARCHS:
+        raise PlanError(
+            f"{properties.name} is sm_{properties.major}{properties.minor}; the supported GPUs are "
+            "Hopper (sm_90a: H100, H200) and Blackwell (sm_100a, sm_120a)"
+        )
+    warn_if_never_run(ARCHS[properties.major, properties.minor])
+    return ARCHS[properties.major, properties.minor]
+
+
+def checked(result: tuple[Any, ...], doing: str) -> Any:
+    """The value of a cuda-python call, which returns its status first."""
+    if result[0] != driver.CUresult.CUDA_SUCCESS:
+        raise PlanError(f"the CUDA driver gave {result[0].name} while {doing}")
+    return result[-1]
+
+
+@cache
+def _primary_context(index: int) -> Any:
+    torch.cuda.init()
+    checked(driver.cuInit(0), "starting")
+    device = checked(driver.cuDeviceGet(index), f"opening cuda:{index}")
+    return checked(driver.cuDevicePrimaryCtxRetain(device), f"opening cuda:{index}")
+
+
+@contextmanager
+def on_device(index: int) -> Iterator[None]:
+    """The calling thread may have another device's context, or none yet."""
+    checked(driver.cuCtxPushCurrent(_primary_context(index)), f"entering cuda:{index}")
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+class Function:
+    """A loaded kernel. `signature` has a `struct` format for each parameter: one code, or all fields of a struct."""
+
+    def __init__(self, binary: Binary, index: int, signature: Sequence[str]) -> None:
+        self.name, self._index, self._context = binary.entry, index, _primary_context(index)
+        self._block = binary.threads, binary.shared_bytes
+        loading = f"loading {self.name}"
+        with on_device(index):
+            module = checked(driver.cuModuleLoadData(binary.image), loading)
+            self._handle = checked(driver.cuModuleGetFunction(module, binary.entry.encode()), loading)
+            attributes = driver.CUfunction_attribute
+            for attribute, value in (
+                (attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes),
+                # Kernels that divide L1 and shared memory differently cannot overlap on a multiprocessor.
+                (attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+                (attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
+            ):
+                checked(driver.cuFuncSetAttribute(self._handle, attribute, value), loading)
+
+        # The arguments are packed into one buffer, 8-byte aligned each, that a fixed array of pointers leads into.
+        formats = [f"{parameter}0Q" for parameter in signature]
+        self._layout = struct.Struct("".join(formats))
+        self._buffer = ctypes.create_string_buffer(self._layout.size + 128)  # a struct's tail padding is read too
+        starts = [ctypes.addressof(self._buffer) + struct.calcsize("".join(formats[:i])) for i in range(len(formats))]
+        self._pointers = (ctypes.c_void_p * len(starts))(*starts)
+        self._parameters = ctypes.addressof(self._pointers)
+        self._lock = threading.Lock()
+
+    def launch(self, grid: Grid, *arguments: object, cluster: int = 1, dependent: bool = True) -> None:
+        """With `dependent` the kernel may start early, and must itself wait for the one ahead of it."""
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        config = _config(grid, self._block, cluster, dependent, stream)
+        with self._lock:
+            self._layout.pack_into(self._buffer, 0, *arguments)
+            driver.cuCtxPushCurrent(self._context)  # `on_device`, without a generator's microsecond
+            result = driver.cuLaunchKernelEx(config, self._handle, self._parameters, 0)
+            driver.cuCtxPopCurrent()
+        if result[0]:
+            checked(result, f"launching {self.name} on a grid of {grid}")
+
+
+@lru_cache(maxsize=4096)
+def _config(grid: Grid, block: tuple[int, int], cluster: int, dependent: bool, stream: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.sharedMemBytes = block
+    config.blockDimY = config.blockDimZ = 1
+    config.hStream = driver.CUstream(stream)
+    overlap, clusters = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = int(dependent)
+    clusters.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    clusters.value.clusterDim.x, clusters.value.clusterDim.y, clusters.value.clusterDim.z = cluster, 1, 1
+    attributes = [overlap, clusters] if cluster > 1 else [overlap]
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+@cache
+def load(kernel: Kernel, index: int, signature: Sequence[str]) -> Function:
+    return Function(fetch(kernel), index, signature)
+
+
+def preload(kernels: Iterable[Kernel]) -> None:
+    """Compiles what is missing, in parallel, so that no later call waits for a compiler."""
+    fetch_all(list(kernels))
