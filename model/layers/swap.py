@@ -6,7 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from cutlass_plans.weights import FP4_GROUP, INT4_GROUPS, Weight, quantization
+from cutlass_plans.weights import FORMATS, FP4_GROUP, INT4_GROUPS, Weight
+from cutlass_plans.weights import quantize as quantized
 
 from ..checkpoint.reader import matches
 from ..choices import checked_choice
@@ -36,7 +37,7 @@ def swap_linears(
     hold, which become BF16. Layers that `ignore` matches (names, globs or `re:` patterns) are left as they are, and so
     are those that share their weight with an embedding.
     """
-    format = None if quantize is None else checked_choice("quantize", quantize, quantization.FORMATS)
+    format = None if quantize is None else checked_choice("quantize", quantize, FORMATS)
     patterns = [ignore] if isinstance(ignore, str) else ignore
     tied = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     places: dict[torch.nn.Module, list[str]] = {}
@@ -60,5 +61,5 @@ def _swapped(module: torch.nn.Module, format: str | None, deterministic: bool) -
     dense = module.get_parameter("weight").detach()
     dense = dense if isinstance(module, torch.nn.Linear) else dense.T
     fits = format and dense.shape[1] % FP4_GROUP.get(format, min(INT4_GROUPS)) == 0
-    weight = weights.quantize(dense, format) if format and fits else dense
+    weight = quantized(dense, format) if format and fits else dense
     return SwappedLinear(weight, getattr(module, "bias", None), dense, deterministic)
