@@ -1,41 +1,13 @@
-"""What one forward pass works on: sequences packed without padding, and the pages that hold their keys and values."""
+"""What one forward pass works on: sequences packed end to end, and where their caches lie."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-PAGE_TOKENS = 16
+from .cache import PAGE_TOKENS
 
-
-@dataclass(frozen=True)
-class PageGroup:
-    """Layers that share a page table: one page id names a page in each of them."""
-
-    layers: int
-    kv_heads: int
-    head_dim: int
-    window: int | None = None  # the current token and the `window - 1` before it
-
-    @property
-    def page_bytes(self) -> int:
-        return self.layers * 2 * self.kv_heads * PAGE_TOKENS * self.head_dim * torch.bfloat16.itemsize
-
-
-class KVCache:
-    """A pool of pages for each group. Pages start uninitialised: no kernel's result depends on an unused slot."""
-
-    def __init__(self, groups: Sequence[PageGroup], page_counts: Sequence[int], device: torch.device | str) -> None:
-        # pages[group][layer] is [page, KV head, key or value, slot in the page, feature].
-        self.pages = [
-            torch.empty(
-                (group.layers, count, group.kv_heads, 2, PAGE_TOKENS, group.head_dim),
-                dtype=torch.bfloat16,
-                device=device,
-            ).unbind()
-            for group, count in zip(groups, page_counts, strict=True)
-        ]
+__all__ = ["PAGE_TOKENS", "Batch"]
 
 
 @dataclass(frozen=True)
@@ -43,18 +15,30 @@ class Batch:
     """The new tokens of some sequences, one row each, a sequence's rows together and in order.
 
     Every tensor is int32, on the model's device, and starts on 16 bytes. Nothing on the host depends on their
-    values, so a captured graph serves any batch of the same shapes. A padding row is a sequence of its own, with
-    length 0 and slot -1. Table entries outside a sequence's length or its group's window are never read.
+    values, so a graph serves any batch of the same shapes and `decodes`.
+
+    Padding is a sequence of length 0. It has any number of rows, or none; their slots are -1, and it reads and writes
+    no cache. Every row belongs to some sequence.
+
+    The first `decodes` sequences decode: sequence s among them has row s alone. If other sequences follow, the last
+    of these may be padding with no row, so that one graph serves any number up to `decodes`. There are at least
+    `decodes` rows.
+
+    For a group of pages, a table is [sequences, any width], and position p is in page `table[p // PAGE_TOKENS]`.
+    Entries outside a sequence's length or its group's window are never read. For a group of states, a sequence reads
+    the page `table[0]`, unless it starts at position 0 and so from zeros, and after its last row writes `table[1]`.
+    The two may be the same. No sequence reads a page that another writes in the same pass.
     """
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     starts: Tensor  # [sequences + 1]: sequence s has the rows from starts[s] to starts[s + 1]
     lengths: Tensor  # [sequences], the new tokens included
-    tables: Sequence[Tensor]  # for each page group, [sequences, any width]: position p is in page p // PAGE_TOKENS
-    slots: Sequence[Tensor]  # for each page group, [rows]: page * PAGE_TOKENS + position % PAGE_TOKENS
+    tables: Sequence[Tensor]  # for each page group
+    slots: Sequence[Tensor]  # for each page group, [rows]: page * PAGE_TOKENS + position % PAGE_TOKENS; not for states
+    decodes: int = 0
 
     @property
     def is_decode(self) -> bool:
-        """Whether every sequence has exactly one row. None may have no row."""
-        return self.tokens.shape[0] == self.lengths.shape[0]
+        """Whether every sequence has exactly one row."""
+        return self.decodes == self.lengths.shape[0]

@@ -9,7 +9,8 @@ from torch import Tensor
 from cutlass_plans.runtime.tracing import span
 
 from .architectures import Description
-from .batch import Batch, KVCache, PageGroup
+from .batch import Batch
+from .cache import Cache, PageGroup, Pages, group_layers
 from .kernels.heads import Context
 from .kernels.rows import Norm, embed, soft_cap
 from .layers.attention import Attention
@@ -42,11 +43,11 @@ class Decoder:
     def device(self) -> torch.device:
         return self.embedding.device
 
-    def forward(self, batch: Batch, cache: KVCache) -> Tensor:
-        """Stores the batch's keys and values, and returns its hidden states [rows, hidden size]."""
-        hidden = embed(self.embedding, batch.tokens, self.description.embedding_scale)
+    def forward(self, batch: Batch, cache: Cache, out: Tensor | None = None) -> Tensor:
+        """Updates the cache, and returns the batch's hidden states [rows, hidden size], in `out` if it is given."""
+        hidden = embed(self.embedding, batch.tokens, self.description.embedding_scale, out)
         for index, layer in enumerate(self.layers):
-            context = Context.of(batch, layer.page_group, cache.pages[layer.page_group][layer.place])
+            context = Context.of(batch, layer.page_group, cache[layer.page_group][layer.place])
             with span("layer", index, "attention"):
                 hidden = layer.attention(hidden, context)
             with span("layer", index, "feed-forward"):
@@ -62,7 +63,5 @@ class Decoder:
 
 def page_groups(description: Description) -> tuple[tuple[PageGroup, ...], list[tuple[int, int]]]:
     """The groups, and for each layer its group and its place in it."""
-    shapes = [(a.kv_heads, a.head_dim, a.window) for a in (layer.attention for layer in description.layers)]
-    distinct = list(dict.fromkeys(shapes))
-    places = [(distinct.index(shape), shapes[:index].count(shape)) for index, shape in enumerate(shapes)]
-    return tuple(PageGroup(shapes.count(shape), *shape) for shape in distinct), places
+    attentions = (layer.attention for layer in description.layers)
+    return group_layers([Pages(each.kv_heads, each.head_dim, each.window) for each in attentions])

@@ -3,13 +3,15 @@
 import json
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from mirgemm.model.batch import PAGE_TOKENS, Batch, KVCache
+from mirgemm.model.batch import Batch
+from mirgemm.model.cache import PAGE_TOKENS, Layout, PageGroup, Pages, State
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.loading import Options, load_decoder
 
@@ -25,41 +27,57 @@ def error(got, want):
     return ((got - want).norm() / want.norm()).item()
 
 
-def batch_of(chunks, device, groups=1, pages_each=8):
-    """A chunk is (sequence, first position, tokens), or None for a padding row. A sequence's pages run backwards."""
-    tokens, positions, lengths, tables, slots = [], [], [], [], []
+def nan_cache(group, pages, device):
+    """Each layer's tensor, for one group with memory of its own. All bits set is NaN in any float."""
+    layout = Layout([group])
+    return layout.views(layout.allocate(pages, device).fill_(255))[0]
+
+
+def nan_pages(kv_heads, head_dim, pages, device):
+    return nan_cache(PageGroup(Pages(kv_heads, head_dim), 1), pages, device)[0]
+
+
+def batch_of(chunks, device, groups=1, pages_each=8, decodes=None):
+    """A chunk is (sequence, first position, tokens), None for a padding row, or a number of them.
+
+    A sequence's pages run backwards. `decodes` is by default the number of leading chunks of one row.
+    """
+    tokens, positions, lengths, tables, slots, counts = [], [], [], [], [], []
     for chunk in chunks:
-        sequence, first, ids = chunk or (0, 0, [0])
+        real = isinstance(chunk, tuple)
+        sequence, first, ids = chunk if real else (0, 0, [0] * (1 if chunk is None else chunk))
         table = [(sequence + 1) * pages_each - 1 - page for page in range(pages_each)]
         own = range(first, first + len(ids))
         tokens += ids
         positions += own
-        slots += [table[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS if chunk else -1 for p in own]
-        lengths.append(own.stop if chunk else 0)
+        slots += [table[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS if real else -1 for p in own]
+        lengths.append(own.stop if real else 0)
         tables.append(table)
-    starts = list(accumulate((len(chunk[2]) if chunk else 1 for chunk in chunks), initial=0))
+        counts.append(len(ids))
+    if decodes is None:
+        decodes = next((index for index, count in enumerate(counts) if count != 1), len(counts))
     *rows, tables, slots = (
         torch.tensor(values, dtype=torch.int32, device=device)
-        for values in (tokens, positions, starts, lengths, tables, slots)
+        for values in (tokens, positions, list(accumulate(counts, initial=0)), lengths, tables, slots)
     )
-    return Batch(*rows, [tables] * groups, [slots] * groups)
+    return Batch(*rows, [tables] * groups, [slots] * groups, decodes)
 
 
 class Session:
     """A decoder with a cache whose unused slots hold NaN."""
 
     def __init__(self, decoder, sequences=1, pages_each=8):
-        self.decoder, self.pages_each, groups = decoder, pages_each, decoder.page_groups
-        self.cache = KVCache(groups, [sequences * pages_each] * len(groups), decoder.device)
-        for layers in self.cache.pages:
-            for pages in layers:
-                pages.fill_(torch.nan)
+        self.decoder, self.pages_each = decoder, pages_each
+        self.cache = [nan_cache(group, sequences * pages_each, decoder.device) for group in decoder.page_groups]
 
-    def batch(self, *chunks):
-        return batch_of(chunks, self.decoder.device, len(self.decoder.page_groups), self.pages_each)
+    def batch(self, *chunks, decodes=None):
+        groups = self.decoder.page_groups
+        batch = batch_of(chunks, self.decoder.device, len(groups), self.pages_each, decodes)
+        states = batch.tables[0][:, :1].repeat(1, 2)  # read and written in place
+        return replace(batch, tables=[states if isinstance(g.kind, State) else batch.tables[0] for g in groups])
 
-    def logits(self, *chunks):
-        return self.decoder.logits(self.decoder.forward(self.batch(*chunks), self.cache))
+    def logits(self, *chunks, decodes=None):
+        return self.decoder.logits(self.decoder.forward(self.batch(*chunks, decodes=decodes), self.cache))
 
 
 class Sample:

@@ -10,7 +10,7 @@ import torch
 
 from mirgemm.engine.pages import most_pages, pages_for
 from mirgemm.model.architectures import Description
-from mirgemm.model.batch import PAGE_TOKENS, PageGroup
+from mirgemm.model.cache import PAGE_TOKENS, PageGroup
 from mirgemm.sampling_params import is_integer
 
 _CPU_CACHE_BYTES = 4 << 30  # untouched pages cost nothing
@@ -70,13 +70,15 @@ def size_capacity(
         """A window needs few pages however long the sequences are. Twice that leaves some for the prefix cache."""
         return tuple(
             pages
-            if group.window is None
-            else min(pages, 2 * (sequences * most_pages(context, group.window, PAGE_TOKENS) + pages_for(rows)))
+            if group.kind.window is None
+            else min(pages, 2 * (sequences * most_pages(context, group.kind.window, PAGE_TOKENS) + pages_for(rows)))
             for group in groups
         )
 
     def cache_bytes(pages: int) -> int:
-        return sum(count * group.page_bytes for count, group in zip(page_counts(pages), groups, strict=True))
+        return sum(
+            count * group.layers * group.kind.nbytes for count, group in zip(page_counts(pages), groups, strict=True)
+        )
 
     if limits.kv_cache_tokens:
         pages = min(pages_for(int(limits.kv_cache_tokens)), _MOST_PAGES)

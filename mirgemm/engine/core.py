@@ -56,7 +56,7 @@ class Engine:
         binaries: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self.capacity, self.stats = capacity, Stats()
-        self._windows = [group.window for group in decoder.page_groups]
+        self._windows = [group.kind.window for group in decoder.page_groups]
         self._prefix_caching, self._binaries = prefix_caching, binaries
         remedy = "Lower gpu_memory_utilization, kv_cache_tokens or max_num_batched_tokens."
         self._explaining_memory = partial(explaining_memory, decoder.device, "a step", remedy)

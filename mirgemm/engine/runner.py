@@ -15,7 +15,8 @@ from mirgemm.engine.pages import pages_for
 from mirgemm.engine.request import Request
 from mirgemm.engine.scheduler import Chunk
 from mirgemm.engine.transfer import Link
-from mirgemm.model.batch import Batch, KVCache
+from mirgemm.model.batch import Batch
+from mirgemm.model.cache import Layout
 from mirgemm.model.decoder import Decoder
 
 
@@ -25,7 +26,10 @@ class Runner:
     def __init__(self, decoder: Decoder, capacity: Capacity, link: Link, use_graphs: bool) -> None:
         self._decoder, self._link, self._most_sequences = decoder, link, capacity.sequences
         device, self._groups = link.device, len(capacity.pages)
-        self._cache = KVCache(decoder.page_groups, capacity.pages, device)
+        self._cache = [
+            Layout([group]).views(Layout([group]).allocate(count, device))[0]
+            for group, count in zip(decoder.page_groups, capacity.pages, strict=True)
+        ]
         self._buffers = BatchBuffers.empty(
             self._groups, capacity.sequences, capacity.rows, pages_for(capacity.context), device
         )

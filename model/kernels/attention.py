@@ -31,13 +31,16 @@ class Tile(NamedTuple):
     stages: int
 
 
-def reference_attention(q: Tensor, heads: Heads, context: Context, deterministic: bool = False) -> Tensor:
+def reference_attention(
+    q: Tensor, heads: Heads, context: Context, deterministic: bool = False, out: Tensor | None = None
+) -> Tensor:
     """In float64, where the order of the sums is lost in the rounding that follows: it is always deterministic."""
     description = heads.description
     q = q.unflatten(1, (description.kv_heads, -1, description.head_dim))
-    out = torch.zeros_like(q)
+    out = torch.empty_like(q) if out is None else out.view(q.shape)
     sequences = zip(pairwise(context.starts.tolist()), context.lengths.tolist(), context.table, strict=False)
     for (start, end), length, table in sequences:
+        out[start:end] = 0
         for first in range(start, end if length else start, _DEFINITION_ROWS):
             rows = slice(first, min(first + _DEFINITION_ROWS, end))
             out[rows] = _attend_from(first + length - end, q[rows], heads, context.pages, table)
@@ -57,7 +60,7 @@ def _attend_from(position: int, q: Tensor, heads: Heads, pages: Tensor, table: T
 
 
 @with_reference(reference_attention)
-def attend(q: Tensor, heads: Heads, context: Context, deterministic: bool = False) -> Tensor:
+def attend(q: Tensor, heads: Heads, context: Context, deterministic: bool = False, out: Tensor | None = None) -> Tensor:
     """Each row's attention over its sequence, whose keys and values are all in the pages. A padding row gives zeros.
 
     With `deterministic`, a row's bits depend on nothing but its own sequence.
@@ -65,7 +68,7 @@ def attend(q: Tensor, heads: Heads, context: Context, deterministic: bool = Fals
     description, rows, sequences = heads.description, q.shape[0], context.lengths.shape[0]
     split = context.is_decode and rows * description.kv_heads < _SPLIT_BELOW
     function, tile = _attend(description, arch_of(q), deterministic or split)
-    out = torch.empty_like(q)
+    out = torch.empty_like(q) if out is None else out
     partials = (
         q.new_empty(rows, description.heads, _LANES, description.head_dim + 4, dtype=torch.float32) if split else None
     )

@@ -27,9 +27,21 @@ _BUSY_WARPS = 12  # for each multiprocessor. Fewer are spread unevenly, and more
 
 def store_and_attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, deterministic: bool) -> Tensor:
     """All between the projections, in as few launches as the batch allows."""
-    if context.is_decode and len(q) <= _MAX_ROWS and _is_fused(heads.description, arch_of(q), deterministic):
+    count = context.decodes
+    fused = 0 < count <= _MAX_ROWS and _is_fused(heads.description, arch_of(q), deterministic)
+    if context.is_decode and fused:
         return attend_decode(q, k, v, heads, context)
-    return attend(rotate_and_store(q, k, v, heads, context), heads, context, deterministic)
+    if context.is_decode or not count:
+        return attend(rotate_and_store(q, k, v, heads, context), heads, context, deterministic)
+
+    # The decode kernels may write rows and slots that belong to the prefill, which therefore comes second.
+    out = q.new_empty(q.shape)
+    if fused:
+        attend_decode(q[:count], k[:count], v[:count], heads, context.decode_part(), out[:count])
+    q = rotate_and_store(q, k, v, heads, context)
+    if not fused:
+        attend(q[:count], heads, context.decode_part(), deterministic, out[:count])
+    return attend(q, heads, context.prefill_part(), deterministic, out)
 
 
 def attention_kernels(description: AttentionDescription, arch: str, deterministic: bool) -> list[Kernel]:
@@ -43,13 +55,14 @@ def _is_fused(description: AttentionDescription, arch: str, deterministic: bool)
     return description.head_dim in _RESIDENT_WARPS and arch == "sm_90a" and not deterministic
 
 
-def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
-    return attend.reference(rotate_and_store.reference(q, k, v, heads, context), heads, context)
+def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, out: Tensor | None = None) -> Tensor:
+    own_rows = context._replace(slots=context.slots[: len(q)], positions=context.positions[: len(q)])
+    return attend.reference(rotate_and_store.reference(q, k, v, heads, own_rows), heads, context, out=out)
 
 
 @with_reference(_definition, is_triton=False)
-def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
-    description, rows, out = heads.description, q.shape[0], q.new_empty(q.shape)
+def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, out: Tensor | None = None) -> Tensor:
+    description, rows, out = heads.description, q.shape[0], q.new_empty(q.shape) if out is None else out
     clusters, card = description.heads // _heads_of_a_block(description), Card.of(q.get_device())
     warps, split, parts = divide_keys(min(card.multiprocessors, COUNTERS) / (rows * clusters))
     partials = q.new_empty(parts, q.numel() // 2, 4, dtype=torch.float32) if parts > 1 else None

@@ -37,7 +37,7 @@ class Heads:
         eps: float = 1e-6,
     ) -> "Heads":
         frequencies = torch.tensor(description.rope.frequencies, dtype=torch.float32, device=device)
-        sinks = torch.full((description.heads,), -math.inf) if sinks is None else sinks.float() * LOG2_E
+        sinks = frequencies.new_full((description.heads,), -math.inf) if sinks is None else sinks.float() * LOG2_E
         arrivals = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
         return Heads(description, frequencies, sinks.to(device), q_weight, k_weight, eps, arrivals)
 
@@ -51,7 +51,7 @@ class Heads:
 
 
 class Context(NamedTuple):
-    """A batch as one layer sees it: `Batch` and `KVCache` say what each field holds."""
+    """A batch as one layer sees it: `Batch` and the layer's kind of cache say what each field holds."""
 
     pages: Tensor
     table: Tensor
@@ -59,11 +59,24 @@ class Context(NamedTuple):
     positions: Tensor
     starts: Tensor
     lengths: Tensor
+    decodes: int
 
     @staticmethod
     def of(batch: Batch, group: int, pages: Tensor) -> "Context":
-        return Context(pages, batch.tables[group], batch.slots[group], batch.positions, batch.starts, batch.lengths)
+        table, slots = batch.tables[group], batch.slots[group]
+        return Context(pages, table, slots, batch.positions, batch.starts, batch.lengths, batch.decodes)
 
     @property
     def is_decode(self) -> bool:
-        return self.slots.shape[0] == self.lengths.shape[0]
+        return self.decodes == self.lengths.shape[0]
+
+    def decode_part(self) -> "Context":
+        """The sequences that decode. A kernel may take row s for one that has no row: run `prefill_part` after it."""
+        count = self.decodes
+        return self._replace(table=self.table[:count], starts=self.starts[: count + 1], lengths=self.lengths[:count])
+
+    def prefill_part(self) -> "Context":
+        """The other sequences. Their rows keep their numbers, so the first need not be row 0."""
+        count = self.decodes
+        table, starts, lengths = self.table[count:], self.starts[count:], self.lengths[count:]
+        return self._replace(table=table, starts=starts, lengths=lengths, decodes=0)

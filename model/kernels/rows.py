@@ -36,15 +36,16 @@ def normalized(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
-def _embed_definition(table: Tensor, tokens: Tensor, scale: float = 1.0) -> Tensor:
-    return (table[tokens].float() * scale).bfloat16()
+def _embed_definition(table: Tensor, tokens: Tensor, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
+    rows = (table[tokens].float() * scale).bfloat16()
+    return rows if out is None else out.copy_(rows)
 
 
 @with_reference(_embed_definition)
-def embed(table: Tensor, tokens: Tensor, scale: float = 1.0) -> Tensor:
+def embed(table: Tensor, tokens: Tensor, scale: float = 1.0, out: Tensor | None = None) -> Tensor:
     """The tokens' rows of `table`. No later kernel starts until all work before this one has finished."""
     width = table.shape[1]
-    out = table.new_empty(tokens.shape[0], width)
+    out = table.new_empty(tokens.shape[0], width) if out is None else out
     _embed(width).launch((tokens.shape[0], ceil_div(width, _BLOCK)), out, table, tokens, table.stride(0), scale)
     return out
 

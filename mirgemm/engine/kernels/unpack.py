@@ -51,6 +51,7 @@ class BatchBuffers:
             lengths=self.lengths[:sequences],
             tables=self.tables[:, :sequences].unbind(),
             slots=self.slots[:, :rows].unbind(),
+            decodes=rows if rows == sequences else 0,
         )
 
 

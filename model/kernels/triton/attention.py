@@ -38,7 +38,7 @@ def find_sequence(starts, sequences, block, GROUP: tl.constexpr, QUERIES: tl.con
         candidates = base + tl.arange(0, 256)
         first_blocks = tl.load(starts + candidates, candidates < sequences, 0) * GROUP // QUERIES + candidates
         sequence += tl.sum(((candidates < sequences) & (first_blocks <= block)).to(tl.int32))
-    return sequence
+    return tl.maximum(sequence, 0)  # the first sequence need not start at row 0
 
 
 @triton.jit
@@ -79,7 +79,7 @@ def attend(
     count, length = tl.load(starts + sequence + 1) - start, tl.load(lengths + sequence)
     first_query = (block - start * GROUP // QUERIES - sequence) * QUERIES
     chain()
-    if first_query >= count * GROUP:
+    if (first_query < 0) | (first_query >= count * GROUP):
         return
 
     queries = first_query + tl.arange(0, QUERIES)

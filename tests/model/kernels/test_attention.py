@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from model_support import batch_of, error
+from model_support import batch_of, error, nan_pages
 
 from mirgemm.model.architectures import AttentionDescription, Rope
-from mirgemm.model.batch import PAGE_TOKENS, KVCache, PageGroup
+from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.model.kernels.attention import attend
 from mirgemm.model.kernels.heads import Context, Heads
 
@@ -27,7 +27,7 @@ class Layer:
         size, kv_heads = description.head_dim, description.kv_heads
         self.q = [torch.randn(length, description.heads * size).bfloat16().to(device) for length in lengths]
         self.kv = [torch.randn(length, kv_heads, 2, size).bfloat16().to(device) for length in lengths]
-        self.pages = KVCache([PageGroup(1, kv_heads, size)], [len(lengths) * self.pages_each], device).pages[0][0]
+        self.pages = nan_pages(kv_heads, size, len(lengths) * self.pages_each, device)
 
     def arguments(self, *chunks):
         """A chunk is (sequence, first position, end), or None for a padding row."""

@@ -4,13 +4,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from model_support import batch_of, error
+from model_support import batch_of, error, nan_pages
 
 from cutlass_plans.runtime.store import fetch
 from mirgemm.model.architectures import AttentionDescription, Rope
-from mirgemm.model.batch import PAGE_TOKENS, KVCache, PageGroup
-from mirgemm.model.kernels.decode import attend_decode, decode_kernel, divide_keys
+from mirgemm.model.batch import PAGE_TOKENS
+from mirgemm.model.kernels.attention import attend
+from mirgemm.model.kernels.decode import attend_decode, decode_kernel, divide_keys, store_and_attend
 from mirgemm.model.kernels.heads import COUNTERS, Context, Heads
+from mirgemm.model.kernels.rope import rotate_and_store
 
 
 def rope(pairs, scale=1.0):
@@ -48,7 +50,7 @@ def test_it_matches_its_definition_and_reads_only_stored_slots(description, leng
     sinks = torch.randn(description.heads) + 2 if description.sinks else None
     weights = [torch.rand(size, device="cuda") + 0.5 if description.qk_norm else None for _ in range(2)]
     heads = Heads.of(description, "cuda", sinks, *weights)
-    pages = KVCache([PageGroup(1, kv_heads, size)], [len(lengths) * pages_each], "cuda").pages[0][0].fill_(torch.nan)
+    pages = nan_pages(kv_heads, size, len(lengths) * pages_each, "cuda")
 
     firsts = [max(length - heads.window, 0) for length in lengths]
     earlier = [(i, firsts[i], [0] * (length - 1 - firsts[i])) for i, length in enumerate(lengths) if length > 1]
@@ -64,3 +66,21 @@ def test_it_matches_its_definition_and_reads_only_stored_slots(description, leng
     assert error(attend_decode(*qkv.split(widths, 1), heads, Context.of(batch, 0, pages)), expected) < 4e-3
     torch.testing.assert_close(pages, expected_pages, rtol=2**-7, atol=1e-4, equal_nan=True)
     assert not heads.arrivals.any()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_mixed_batch_padded_as_in_a_graph(device, deterministic):
+    description = replace(CASES["window and sinks"], heads=4)
+    heads = Heads.of(description, device, torch.randn(4))
+    pages = nan_pages(2, 64, 32, device)
+    slots = batch_of([(sequence, 0, [0] * 90) for sequence in range(3)], device).slots[0]
+    pages[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = pages.new_empty(len(slots), 2, 2, 64).normal_()
+    decoding, prefilling = [(0, 90, [0]), (1, 90, [0]), 0, 0], [(2, 90, [0] * 35), (3, 0, [0] * 3), 0, 5]
+    batch = batch_of(decoding + prefilling, device, decodes=4)
+    qkv = torch.randn(45, 512, device=device).bfloat16().split([256, 128, 128], 1)
+
+    whole = Context.of(batch, 0, pages.clone())
+    expected = attend.reference(rotate_and_store.reference(*qkv, heads, whole), heads, whole)
+    got = store_and_attend(*qkv, heads, Context.of(batch, 0, pages), deterministic)
+    assert error(got, expected) < 4e-3 and not got[40:].any()
+    torch.testing.assert_close(pages, whole.pages, rtol=2**-7, atol=1e-4, equal_nan=True)

@@ -1,9 +1,8 @@
 import pytest
 import torch
-from model_support import batch_of, error
+from model_support import batch_of, error, nan_pages
 
 from mirgemm.model.architectures import AttentionDescription, Rope
-from mirgemm.model.batch import KVCache, PageGroup
 from mirgemm.model.kernels.heads import Context, Heads
 from mirgemm.model.kernels.rope import rotate_and_store
 
@@ -28,7 +27,7 @@ def test_rotate_and_store(device, description):
     widths = [description.heads * size, kv_heads * size, kv_heads * size]
     qkv = torch.randn(7, sum(widths), device=device).bfloat16().split(widths, 1)
 
-    pages, want_pages = (KVCache([PageGroup(1, kv_heads, size)], [16], device).pages[0][0].zero_() for _ in range(2))
+    pages, want_pages = (nan_pages(kv_heads, size, 16, device).zero_() for _ in range(2))
     got = rotate_and_store(*qkv, heads, Context.of(batch, 0, pages))
     want = rotate_and_store.reference(*qkv, heads, Context.of(batch, 0, want_pages))
     assert error(got, want) < 1e-3 and error(pages, want_pages) < 1e-3
