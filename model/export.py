@@ -16,7 +16,8 @@ from tqdm import tqdm
 from .checkpoint import Checkpoint
 from .checkpoint.compressed_tensors import quantization_config, spelled
 from .checkpoint.files import INDEX, SINGLE, TEXT_FILES
-from .options import Options, Treatment
+from .options import Options
+from .schemes import Schemes
 
 SHARD_BYTES = 2 << 30  # the most that is held in memory, but for one large tensor
 _COPIED = (*TEXT_FILES, "preprocessor_config.json", "processor_config.json", "LICENSE*", "NOTICE*")
@@ -33,20 +34,20 @@ def export(
     overwrite: bool = False,
 ) -> int:
     """Returns the bytes of the tensors. `device` does the quantizing; `search` is that of `quantize`."""
-    treatment, out = Treatment(checkpoint, Options(quantize=format), None), Path(out).expanduser().resolve()
-    assert checkpoint.folder is not None and treatment.options.quantize is not None
+    schemes, out = Schemes(checkpoint, Options(quantize=format), None), Path(out).expanduser().resolve()
+    assert checkpoint.folder is not None and schemes.options.quantize is not None
     check_destination(out, overwrite, checkpoint.folder)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
         new, plain = Path(scratch, "new"), list[str]()
         new.mkdir()
-        size = _write_shards(_tensors(treatment, torch.device(device), search, plain), new)
+        size = _write_shards(_tensors(schemes, torch.device(device), search, plain), new)
         for file in _matching(checkpoint.folder, _COPIED):
             target = new / file.relative_to(checkpoint.folder)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
-        scheme = quantization_config(treatment.options.quantize, treatment.group, sorted({*plain, "lm_head"}))
-        config = checkpoint.json("config.json") | {"quantization_config": scheme}
+        quantization = quantization_config(schemes.options.quantize, schemes.group_size, sorted({*plain, "lm_head"}))
+        config = checkpoint.json("config.json") | {"quantization_config": quantization}
         (new / "config.json").write_text(json.dumps(config, indent=2) + "\n")  # last: what a kill leaves cannot load
 
         check_destination(out, overwrite, checkpoint.folder)
@@ -77,20 +78,18 @@ def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
     return {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
 
 
-def _tensors(
-    treatment: Treatment, device: torch.device, search: bool, plain: list[str]
-) -> Iterator[tuple[str, Tensor]]:
+def _tensors(schemes: Schemes, device: torch.device, search: bool, plain: list[str]) -> Iterator[tuple[str, Tensor]]:
     """Under the names that they had. Adds to `plain` the layers that keep their weights."""
-    checkpoint = treatment.checkpoint
+    checkpoint = schemes.checkpoint
     tensors, replaced = checkpoint.tensors, set()
     prefix = tensors.stored_names["model.norm.weight"].removesuffix("norm.weight")
-    products = [product for product in checkpoint.products if product[0].role == "projection"]
-    for product in tqdm(products, "Quantizing", unit="product", leave=False):
-        for module in {matrix.name.partition(".*.")[0] for matrix in product}:
+    groups = [group for group in checkpoint.products if any(map(schemes.quantizes, group))]
+    for group in tqdm(groups, "Quantizing", unit="projection", leave=False):
+        for module in {matrix.name.partition(".*.")[0] for matrix in group}:
             replaced |= {f"{module}.{key}" for key in tensors.under(module)}
-        for expert in checkpoint.read(product, device):
-            weights = treatment.quantized(product[0], [stored.weight for stored in expert], search)
-            for (name, _, bias), weight in zip(expert, weights, strict=True):
+        for expert, layers in enumerate(checkpoint.read(group, device)):
+            for matrix, (weight, bias) in zip(group, schemes.quantized(group, layers, search), strict=True):
+                name = matrix.name.replace("*", str(expert))
                 for key, tensor in (spelled(weight) | ({} if bias is None else {"bias": bias})).items():
                     copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
                     yield f"{prefix}{name.removeprefix('model.')}.{key}", copy

@@ -4,4 +4,6 @@ from .multiply import gemm_kernels, matmul
 from .reference import apply_gate
 from .selection import Card, candidates
 from .self_test import selftest
-from .spec import Spec
+from .spec import Input, QuantizedInput, Spec
+from .stock.block_scaled import fits_fp4_cores
+from .stock.kernel import StockKernel

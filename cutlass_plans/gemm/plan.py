@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from torch import Tensor
 from ..runtime import tracing
 from ..weights.packing import PackedWeight
 from .selection import Card, Choice, candidates
-from .spec import Spec, check_operands
-from .stock.bf16 import StockLaunch
+from .spec import Input, Spec, check_operands
+from .stock.epilogue import SeparateEpilogue
+from .stock.launch import StockLaunch
 from .tile_launch import TileLaunch
 from .tiles import Tile
 
@@ -23,22 +25,36 @@ class Plan:
     spec: Spec
     choice: Choice
     device: torch.device
-    _launch: Callable[[Tensor, PackedWeight, Tensor, Tensor | None, bool], None] = field(repr=False)
+    _launch: Callable[[Any, PackedWeight, Tensor, Tensor | None, bool], None] = field(repr=False)
+    _epilogue: SeparateEpilogue | None = field(default=None, repr=False)
+    workspace_bytes: int = 0  # that `execute` must be lent. Plans with BF16 inputs need none.
 
     def execute(
-        self, x: Tensor, weight: PackedWeight, out: Tensor, offsets: Tensor | None = None, dependent: bool = True
+        self,
+        x: Input,
+        weight: PackedWeight,
+        out: Tensor,
+        offsets: Tensor | None = None,
+        dependent: bool = True,
+        workspace: Tensor | None = None,
     ) -> Tensor:
-        """Writes or adds the product to `out`, on the current stream of the plan's device.
+        """Writes or adds the result to `out`, on the current stream of the plan's device.
 
-        Rows of `x` start on 16 bytes, and so do those of `out` if N is a multiple of 8. Expert e has the rows from
-        `offsets[e]` to `offsets[e + 1]`. With `dependent`, the weight is read before the kernel ahead has finished.
+        Rows of `x` start on 16 bytes, and so do those of `out` if N is a multiple of 8. Expert e has the tokens from
+        `offsets[e]` to `offsets[e + 1]`. With `dependent` the launch uses PDL, and reads the weight before earlier
+        kernels have finished. `workspace` is a uint8 tensor of at least `workspace_bytes`.
         """
-        if weight.form != self.spec.form or weight.device != self.device:
-            expected = f"{self.spec.form} on {self.device}"
-            raise ValueError(f"the weight is {weight.form} on {weight.device}; expected {expected}")
-        check_operands(self.spec, x, out, offsets, self.device)
-        with tracing.span(self.spec):
-            self._launch(x, weight, out, offsets, dependent)
+        spec = self.spec
+        if weight.form != spec.form or weight.device != self.device:
+            raise ValueError(f"the weight is {weight.form} on {weight.device}; expected {spec.form} on {self.device}")
+        check_operands(spec, x, out, offsets, self.device)
+        with tracing.span(spec):
+            if self._epilogue is None:
+                self._launch(x, weight, out, offsets, dependent)
+            else:
+                sums = self._epilogue.sums_in(workspace, self.device)
+                self._launch(x, weight, sums, offsets, dependent)
+                self._epilogue(sums, out)
         return out
 
 
@@ -56,9 +72,14 @@ def plan_on(spec: Spec, index: int, choice: Choice | None = None) -> Plan:
         found = f"{spec.tokens} tokens of {spec.out_dtype}"
         raise ValueError(f"the spec has {found}; expected 1 to 2^30, of bfloat16 or float32")
     possible = candidates(spec, Card.of(index))
+    if not possible:
+        raise ValueError(f"no kernel for {Card.of(index).arch} can run {spec}")
     if choice is not None and choice not in possible:
         raise ValueError(f"{choice} cannot run {spec}; expected one of its candidates")
     choice, device = choice or possible[0], torch.device("cuda", index)
     if isinstance(choice.tile, Tile):
         return Plan(spec, choice, device, TileLaunch(spec, choice.tile, choice, index))
-    return Plan(spec, choice, device, StockLaunch(spec.accumulate, index))
+    if not SeparateEpilogue.is_needed(spec):
+        return Plan(spec, choice, device, StockLaunch(choice.tile, spec.accumulate, index))
+    epilogue = SeparateEpilogue(spec)
+    return Plan(spec, choice, device, StockLaunch(choice.tile, False, index), epilogue, epilogue.workspace_bytes)

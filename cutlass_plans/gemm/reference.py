@@ -8,13 +8,14 @@ from torch import Tensor
 
 from ..weights.encoding import Gate
 from ..weights.packing import GATE_ROWS, PackedWeight
+from .spec import Input, QuantizedInput
 
-# Widening costs far more than a token's product, so the CPU keeps the result for as long as the weight lives.
-_widened: WeakKeyDictionary[PackedWeight, tuple[int, Tensor]] = WeakKeyDictionary()
+# Dequantizing costs far more than a token's GEMM, so the CPU keeps the result for as long as the weight lives.
+_dequantized: WeakKeyDictionary[PackedWeight, tuple[int, Tensor]] = WeakKeyDictionary()
 
 
 def reference_matmul(
-    x: Tensor,
+    x: Input,
     weight: PackedWeight,
     out_dtype: torch.dtype = torch.bfloat16,
     residual: Tensor | None = None,
@@ -23,14 +24,15 @@ def reference_matmul(
 ) -> Tensor:
     """`residual + gate(x W^T * column_scale + bias)`, summed in FP32 and rounded before the residual is added."""
     form = weight.form
-    widened = _cached_widening(weight)
+    x = x.dequantized() if isinstance(x, QuantizedInput) else x
+    values = _cached_values(weight)
     bounds = [0, len(x)] if offsets is None else offsets.tolist()
     y = torch.zeros(len(x), form.rows, device=x.device)
     for expert, (first, end) in enumerate(pairwise(bounds)):
         if first == end:
             continue
         rows = slice(expert * form.rows, (expert + 1) * form.rows)
-        y[first:end] = _product(x[first:end].float(), widened[rows].float(), deterministic)
+        y[first:end] = _multiply(x[first:end].float(), values[rows].float(), deterministic)
         if weight.column_scale is not None:
             y[first:end] *= weight.column_scale[rows]
         if weight.bias is not None:
@@ -48,16 +50,16 @@ def apply_gate(constants: Gate, gate: Tensor, up: Tensor) -> Tensor:
     return (g * torch.sigmoid(g * (linear + cubic * g * g)) * (up.clamp(-limit, limit) + offset)).float()
 
 
-def _product(x: Tensor, w: Tensor, deterministic: bool) -> Tensor:
-    if deterministic:  # BLAS chooses its order of summation by the number of rows, and by their alignment
+def _multiply(x: Tensor, w: Tensor, deterministic: bool) -> Tensor:
+    if deterministic:  # BLAS chooses its order of summation by the number of tokens, and by their alignment
         return torch.stack([w @ row.clone() for row in x])
     return x @ w.T
 
 
-def _cached_widening(weight: PackedWeight) -> Tensor:
+def _cached_values(weight: PackedWeight) -> Tensor:
     if weight.codes.is_cuda or weight.form.encoding.format == "bf16":
-        return weight.widened()
+        return weight.dequantized()
     writes = sum(t._version for t in (weight.codes, weight.scales) if t is not None and not t.is_inference())
-    if weight not in _widened or _widened[weight][0] != writes:
-        _widened[weight] = writes, weight.widened()
-    return _widened[weight][1]
+    if weight not in _dequantized or _dequantized[weight][0] != writes:
+        _dequantized[weight] = writes, weight.dequantized()
+    return _dequantized[weight][1]

@@ -10,8 +10,8 @@ import torch
 from ..runtime.launch import device_arch
 from ..weights.encoding import ceil_div, round_up
 from ..weights.packing import Form
-from .spec import Spec
-from .stock import bf16
+from .spec import Spec, check_formats
+from .stock import bf16, block_scaled
 from .stock.kernel import StockKernel
 from .tiles import HOPPER, Tile, tiles
 
@@ -51,12 +51,19 @@ class Choice:
 
 
 def candidates(spec: Spec, card: Card) -> list[Choice]:
-    """Every way to run `spec`, ours from the fastest on. CUTLASS's own is last: it takes a minute to compile."""
-    found = [
-        Choice(tile, segment, split, predict(spec, card, tile, segment, split))
-        for tile in tiles(spec.form.encoding, card.arch, spec.deterministic)
-        for segment, split in divisions(spec, tile)
-    ]
+    """Every way to run `spec`, from the fastest on. CUTLASS's BF16 kernel is last: it takes a minute to compile."""
+    check_formats(spec)
+    if spec.form.block_scaled:
+        found = [
+            Choice(kernel, spec.form.steps, 1, block_scaled.predict(spec, kernel, card.multiprocessors))
+            for kernel in block_scaled.gemms(spec.form, card.arch, spec.deterministic)
+        ]
+    else:
+        found = [
+            Choice(tile, segment, split, predict(spec, card, tile, segment, split))
+            for tile in tiles(spec.form.encoding, card.arch, spec.deterministic)
+            for segment, split in divisions(spec, tile)
+        ]
     found.sort(key=lambda choice: choice.microseconds)
     if card.arch == bf16.KERNEL.arch and bf16.fits(spec.form, spec.out_dtype) and not spec.deterministic:
         steps = spec.form.steps

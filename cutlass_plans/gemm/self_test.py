@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import PlanError
 from ..runtime.launch import preload
+from ..weights.block_scaled import swizzle
 from ..weights.encoding import ENCODINGS, Encoding, Gate
 from ..weights.packing import Form
 from ..weights.samples import random_packed, random_weight
@@ -15,9 +16,8 @@ from .multiply import gemm_kernels
 from .plan import make_plan
 from .reference import reference_matmul
 from .selection import Card, candidates
-from .spec import Spec
-from .stock import block_scaled
-from .stock.scale_layout import swizzle
+from .spec import QuantizedInput, Spec
+from .stock.block_scaled import fits_fp4_cores
 from .tiles import Tile, tiles
 
 TOLERANCE = 4e-3  # of any row's norm. Rounding to BF16 costs half of it.
@@ -44,9 +44,9 @@ def selftest(device: torch.device | str = "cuda", encodings: Iterable[Encoding] 
         raise PlanError("The self-test needs an NVIDIA GPU, and PyTorch sees none.")
     card, encodings = Card.of(device), list(encodings)
     arch = card.arch
-    scaled = [form for each in encodings if block_scaled.fits(form := Form(each, 352, 264, Gate.SILU), arch)]
+    scaled = [form for each in encodings if fits_fp4_cores(form := Form(each, 352, 264, Gate.SILU, 0, True), arch)]
     ours = [kernel for each in encodings for exact in (False, True) for kernel in gemm_kernels(each, arch, exact)]
-    preload([*(kernel for form in scaled for kernel in block_scaled.kernels(form, arch)), *ours])
+    preload([*(kernel for form in scaled for kernel in gemm_kernels(form, arch)), *ours])
     for encoding in encodings:
         for spec in ragged_specs(encoding):
             yield from check_tiles(spec, device)
@@ -109,16 +109,15 @@ def check_tiles(spec: Spec, device: torch.device | str, only: Tile | None = None
 
 
 def _check_block_scaled(form: Form, device: torch.device | str) -> Iterator[Result]:
-    weight = block_scaled.BlockScaledWeight.of(random_packed(form, device))
-    x = random_weight(form.encoding, 300, form.in_features, device)
-    assert x.scales is not None
-    scales = swizzle(x.scales.view(torch.uint8))
-    expected = block_scaled.reference(x.codes, scales, weight)
-    for kernel in block_scaled.products(form.encoding.format, Card.of(device).arch):
-        out = torch.full_like(expected, torch.nan)
-        block_scaled.launch(kernel, x.codes, scales, weight, out)
+    weight, values = random_packed(form, device), random_weight(form.encoding, 300, form.in_features, device)
+    assert values.scales is not None
+    x = QuantizedInput(values.format, values.codes, swizzle(values.scales.view(torch.uint8)))
+    spec, expected = Spec(300, form, input_format=x.format), reference_matmul(x, weight)
+    for choice in candidates(spec, Card.of(device)):
+        plan, out = make_plan(spec, device, choice), torch.full_like(expected, torch.nan)
+        plan.execute(x, weight, out, workspace=out.new_empty(plan.workspace_bytes, dtype=torch.uint8))
         roundings = 3 if form.gate else 1  # this gate's two operands pass through BF16
-        yield Result(f"{Spec(len(out), form)} on {kernel.name}", float(_error(out, expected)) / roundings)
+        yield Result(f"{spec} on {choice}", float(_error(out, expected)) / roundings)
 
 
 def _inside_nan(rows: int, columns: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:

@@ -5,34 +5,71 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..weights.block_scaled import read_operand, swizzled_bytes
+from ..weights.formats import FORMATS
 from ..weights.packing import Form
 
 
 class Spec(NamedTuple):
-    """`tokens` rows times a weight of that form. With experts, `tokens` counts the rows of them all."""
+    """`tokens` inputs times a weight of that form. With experts, `tokens` counts the inputs of them all."""
 
     tokens: int
     form: Form
     out_dtype: torch.dtype = torch.bfloat16
     accumulate: bool = False  # the result is added to the output
-    deterministic: bool = False  # a row's bits do not depend on `tokens`
+    deterministic: bool = False  # a token's bits do not depend on `tokens`
     settled: bool = False  # an earlier plan on the stream has used these offsets, so they need not be waited for
+    input_format: str = "bf16"  # or, with a block-scaled weight, that weight's format
 
     def __str__(self) -> str:
         form = self.form
         experts = f"{form.experts}x" if form.experts else ""
         gated = " gated" if form.gate else ""
-        return f"{form.encoding.name} {experts}{form.out_features}x{form.in_features}{gated}, {self.tokens} tokens"
+        tokens = f"{self.tokens} tokens" + f" in {self.input_format}" * (self.input_format != "bf16")
+        return f"{form.encoding.name} {experts}{form.out_features}x{form.in_features}{gated}, {tokens}"
 
 
-def check_operands(spec: Spec, x: Tensor, out: Tensor, offsets: Tensor | None, device: torch.device) -> None:
-    tokens, form, out_dtype = spec[:3]
-    _expect("x", x, (tokens, form.in_features), torch.bfloat16, device)
-    _expect("out", out, (tokens, form.out_features), out_dtype, device)
+class QuantizedInput(NamedTuple):
+    """An input in "nvfp4" or "mxfp4", in the layout of `weights/block_scaled.py`."""
+
+    format: str
+    codes: Tensor  # uint8 [tokens, K / 2]
+    scales: Tensor  # uint8, swizzled
+
+    def dequantized(self) -> Tensor:
+        """The bfloat16 [tokens, K], which is exact."""
+        return read_operand(*self).dequantize().bfloat16()
+
+
+Input = Tensor | QuantizedInput  # a plain tensor is bfloat16 [tokens, K]
+
+
+def check_formats(spec: Spec) -> None:
+    if spec.input_format != spec.form.input_format:
+        raise ValueError(f"the input is in {spec.input_format}; the weight is packed for {spec.form.input_format}")
+
+
+def check_operands(spec: Spec, x: Input, out: Tensor, offsets: Tensor | None, device: torch.device) -> None:
+    tokens, form = spec.tokens, spec.form
+    if isinstance(x, QuantizedInput):
+        _expect_format(x.format, spec)
+        _expect("x.codes", x.codes, (tokens, form.in_features // 2), torch.uint8, device)
+        scale_bytes = swizzled_bytes(tokens, form.in_features // FORMATS[x.format].group)
+        _expect("x.scales", x.scales, (scale_bytes,), torch.uint8, device)
+    elif spec.input_format == "bf16":
+        _expect("x", x, (tokens, form.in_features), torch.bfloat16, device)
+    else:
+        _expect_format("bf16", spec)
+    _expect("out", out, (tokens, form.out_features), spec.out_dtype, device)
     if (offsets is None) != (form.experts == 0):
         raise ValueError(f"the weight has {form.experts} experts; offsets must be given exactly if it has any")
     if offsets is not None:
         _expect("offsets", offsets, (form.experts + 1,), torch.int32, device)
+
+
+def _expect_format(found: str, spec: Spec) -> None:
+    if found != spec.input_format:
+        raise ValueError(f"x is in {found}; expected {spec.input_format}")
 
 
 def _expect(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:

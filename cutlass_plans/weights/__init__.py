@@ -1,6 +1,9 @@
 """Weight formats: what their codes mean, quantizing to them, and packing them for the kernels."""
 
-from .encoding import INT4_GROUPS, Encoding, Gate, ZeroPoints, ceil_div, round_up
+from .block_scaled import swizzle, swizzled_bytes
+from .encoding import Encoding, Gate, ZeroPoints, ceil_div, round_up
+from .formats import FORMATS, FP4_GROUP, INT4_GROUPS
 from .packing import LAYOUT_VERSION, Form, PackedWeight, pack, pack_gated, stack_experts
-from .quantization import FORMATS, encode_e2m1, largest_group, parse_format, quantize, round_to_e2m1
-from .weight import FP4_GROUP, Weight, join_nibbles, split_nibbles
+from .quantization import QUANTIZABLE, encode_e2m1, largest_group, parse_format, quantize, round_to_e2m1
+from .repacking import repack
+from .weight import Weight, join_nibbles, split_nibbles

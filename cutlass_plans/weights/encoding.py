@@ -6,18 +6,18 @@ Both are tuples, not dataclasses: every call hashes them to find its plan.
 import math
 from typing import ClassVar, Literal, NamedTuple, get_args
 
-Format = Literal["bf16", "fp8", "nvfp4", "mxfp4", "int4"]
+from .formats import FORMATS, INT4_GROUPS
+
 ZeroPoints = Literal["none", "integer", "float"]
 
 TILE_ROWS = 16  # rows of one tensor-core A fragment
 STEP = 64  # the K of one packed tile, and one 128-byte swizzled row of BF16
-INT4_GROUPS = (128, 64, 32)
 
 
 class Encoding(NamedTuple):
-    """What a kernel is compiled for. The last two fields are INT4's alone."""
+    """What a kernel is compiled for: one of `FORMATS` and, for INT4 alone, its group size and kind of zero points."""
 
-    format: Format
+    format: str
     group_size: int = 0
     zero_points: ZeroPoints = "none"
 
@@ -36,20 +36,35 @@ class Encoding(NamedTuple):
         return f"int4g{self.group_size}" + {"none": "", "integer": "z", "float": "f"}[self.zero_points]
 
     @property
+    def element(self) -> str:
+        """The type of a code, by its name in CUTLASS's `DataType`."""
+        return FORMATS[self.format].element
+
+    @property
+    def policy(self) -> str:
+        """The C++ type that dequantizes it."""
+        arguments = f"<{self.group_size}, ZeroPoints::{self.zero_points.title()}>" if self.group_size else ""
+        return FORMATS[self.format].policy + arguments
+
+    @property
     def code_bits(self) -> int:
-        return {"bf16": 16, "fp8": 8}.get(self.format, 4)
+        return FORMATS[self.format].code_bits
+
+    @property
+    def group(self) -> int:
+        """The inputs that share a scale, in any format; 0 if it has no groups."""
+        return self.group_size or FORMATS[self.format].group
 
     @property
     def scale_span(self) -> int:
-        """The K that one record of scales covers."""
-        return max(STEP, self.group_size)
+        """The K that one record of scales covers. A record is what a lane loads at once: a step's scales, at least."""
+        return max(STEP, self.group)
 
     @property
     def scale_bytes(self) -> int:
         """Bytes of one row's scales and zero points in one record."""
-        if self.format == "int4":
-            return self.scale_span // self.group_size * (2 if self.zero_points == "none" else 4)
-        return {"nvfp4": 4, "mxfp4": 2}.get(self.format, 0)
+        fields = 1 if self.zero_points == "none" else 2
+        return self.group and self.scale_span // self.group * fields * FORMATS[self.format].packed_scale_bytes
 
     @property
     def bytes_per_weight(self) -> float:
@@ -57,7 +72,7 @@ class Encoding(NamedTuple):
 
 
 ENCODINGS = (
-    *(Encoding(format) for format in get_args(Format) if format != "int4"),
+    *(Encoding(format) for format in FORMATS if format != "int4"),
     *(Encoding("int4", group, zero_points) for group in INT4_GROUPS for zero_points in get_args(ZeroPoints)),
 )
 

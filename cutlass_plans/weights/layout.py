@@ -1,4 +1,4 @@
-"""The packed layout of quantized weights, each step with its inverse. `csrc/formats.cuh` reads it.
+"""The layout in which our kernels load quantized weights, each way with its inverse. `csrc/formats.cuh` reads it.
 
 Codes lie in tiles of 16 rows by 64 of K, in the order of the A fragment that `mma.sync` and `wgmma` share. For each
 16 of K, lane `4g + t` holds four registers of two neighbours along K:
@@ -21,7 +21,7 @@ _CHUNK_WORDS = 1 << 21  # bounds the temporaries of a bit permutation to some te
 
 
 def _fp4_bit(register: int, odd_k: int, bit: int) -> int:
-    """Where a bit of a code (mantissa, exponent, exponent, sign) lies in its word; see `widen_e2m1`."""
+    """Where a bit of a code (mantissa, exponent, exponent, sign) lies in its word; formats.cuh draws it."""
     if register == 3:
         return 16 * odd_k + (4, 0, 1, 3)[bit]
     return (16 * odd_k + (6, 7, 8, 15)[bit] + 3 * register) % 32
@@ -31,7 +31,7 @@ _BITS = [(register, odd_k, bit) for register in range(4) for odd_k in range(2) f
 _FP4_PLACES = [_fp4_bit(*bit) for bit in _BITS]
 _INT4_PLACES = [4 * register + 16 * odd_k + bit for register, odd_k, bit in _BITS]
 _FP8_PLACES = [8 * byte + bit for byte in (0, 2, 1, 3) for bit in range(8)]  # each register gets a byte of each half
-_PLACES = {"nvfp4": _FP4_PLACES, "mxfp4": _FP4_PLACES, "int4": _INT4_PLACES, "fp8": _FP8_PLACES}
+_PLACES = {"e2m1": _FP4_PLACES, "u4": _INT4_PLACES, "e4m3": _FP8_PLACES}  # by the type of a code
 
 # A row-major tile's axes, and their packed order.
 #   4 bits: tile, row half, g, step, 16 of K, K half, t                     (a byte is a register)
@@ -46,12 +46,12 @@ def tile_codes(codes: Tensor, encoding: Encoding) -> Tensor:
     """Row-major bytes, in whole tiles -> int32 [rows / 16, K / 64, words]."""
     axes = _code_axes(len(codes), codes.shape[1] * 8 // encoding.code_bits // STEP, encoding)
     by_lane = codes.reshape(axes).permute(_CODE_ORDER[encoding.code_bits])
-    return _move_bits(by_lane, _PLACES[encoding.format]).view(axes[0], axes[3], -1)
+    return _move_bits(by_lane, _PLACES[encoding.element]).view(axes[0], axes[3], -1)
 
 
 def untile_codes(words: Tensor, encoding: Encoding) -> Tensor:
     rows = len(words) * TILE_ROWS
-    by_lane = _move_bits(words.view(torch.uint8), _inverse(_PLACES[encoding.format])).view(torch.uint8)
+    by_lane = _move_bits(words.view(torch.uint8), _inverse(_PLACES[encoding.element])).view(torch.uint8)
     return _unpermute(by_lane, _code_axes(rows, words.shape[1], encoding), _CODE_ORDER[encoding.code_bits])
 
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from . import block_scaled as block_scaled_layout
 from . import layout
 from .encoding import STEP, TILE_ROWS, Encoding, Gate, ceil_div, round_up
-from .recoding import recode, widen
+from .formats import FP4_GROUP
+from .recoding import dequantize, recode
 from .weight import Weight
 
 LAYOUT_VERSION = 1  # of a PackedWeight's tensors, for those who store them
@@ -26,6 +28,12 @@ class Form(NamedTuple):
     out_features: int  # of the result: with a gate, the width of gate and of up alike
     gate: Gate | None = None
     experts: int = 0  # 0: not stacked
+    block_scaled: bool = False  # laid out for FP4 tensor cores, by `block_scaled.py`; it then takes FP4 inputs
+
+    @property
+    def input_format(self) -> str:
+        """Of the inputs that its layout is made for."""
+        return self.encoding.format if self.block_scaled else "bf16"
 
     @property
     def rows(self) -> int:
@@ -47,10 +55,20 @@ class Form(NamedTuple):
         """Records of scales along K."""
         return ceil_div(self.in_features, self.encoding.scale_span)
 
+    @property
+    def nbytes(self) -> int:
+        """Of the packed codes and scales."""
+        encoding, rows = self.encoding, self.rows
+        if self.block_scaled:
+            blocks = self.in_features // encoding.group
+            return rows * self.in_features // 2 + block_scaled_layout.swizzled_bytes(rows, blocks)
+        row = self.columns * encoding.code_bits // 8 + self.records * encoding.scale_bytes
+        return max(self.experts, 1) * rows * row
+
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
-    """A weight in the layout of `layout.py`, with its epilogue's operands. BF16 codes stay row-major."""
+    """A weight in the layout that its form says, with its epilogue's operands. BF16 codes stay row-major."""
 
     form: Form
     codes: Tensor = field(repr=False)
@@ -83,7 +101,7 @@ class PackedWeight:
         return _finished(self._map(lambda tensor: tensor.to(device)))
 
     def followed_by(self, weight: "PackedWeight") -> "PackedWeight":
-        """The same weight, whose few-token plans end by fetching the start of `weight` into L2. No result changes."""
+        """The same weight, whose small-M plans end by fetching the start of `weight` into L2. No result changes."""
         if weight.device != self.device:
             raise ValueError(f"the next weight is on {weight.device}; expected {self.device}")
         return replace(self, upcoming=weight.codes)
@@ -93,35 +111,49 @@ class PackedWeight:
         one = self._map(lambda tensor: tensor.unflatten(0, (self.form.experts, -1))[index])
         return replace(one, form=self.form._replace(experts=0))
 
-    def widened(self) -> Tensor:
-        """The bfloat16 [packed rows, K] that the tensor cores multiply."""
+    def dequantized(self) -> Tensor:
+        """The bfloat16 [packed rows, K] that the tensor cores multiply. The column scale is not in it."""
         codes, scales, encoding = self.codes, self.scales, self.form.encoding
+        if self.form.block_scaled and scales is not None:
+            return block_scaled_layout.read_operand(encoding.format, codes, scales).dequantize().bfloat16()
         if encoding.format != "bf16":
             codes = layout.untile_codes(codes, encoding)
         if scales is not None:
             scales = layout.untile_scales(scales, encoding)
-        return widen(codes, scales, encoding)[:, : self.form.in_features]
+        return dequantize(codes, scales, encoding)[:, : self.form.in_features]
+
+    widened = dequantized  # its other public name
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
         codes, *others = self.tensors
         return PackedWeight(self.form, change(codes), *(None if other is None else change(other) for other in others))
 
 
-def pack(weights: Weight | Sequence[Weight], biases: Tensor | Sequence[Tensor | None] | None = None) -> PackedWeight:
+def pack(
+    weights: Weight | Sequence[Weight],
+    biases: Tensor | Sequence[Tensor | None] | None = None,
+    *,
+    block_scaled: bool = False,
+) -> PackedWeight:
     """Packs one weight, or several of one encoding and K side by side, each with its own scales and bias."""
     weights = [weights] if isinstance(weights, Weight) else list(weights)
     biases = [biases] if isinstance(biases, Tensor) else biases
-    form = _shared_form(weights, sum(weight.shape[0] for weight in weights))
+    form = _shared_form(weights, sum(weight.shape[0] for weight in weights), block_scaled)
     return _pack(form, weights, biases, lambda parts: parts[0] if len(parts) == 1 else torch.cat(parts))
 
 
 def pack_gated(
-    gate_weight: Weight, up_weight: Weight, biases: Sequence[Tensor | None] | None = None, gate: Gate = Gate.SILU
+    gate_weight: Weight,
+    up_weight: Weight,
+    biases: Sequence[Tensor | None] | None = None,
+    gate: Gate = Gate.SILU,
+    *,
+    block_scaled: bool = False,
 ) -> PackedWeight:
-    """Packs two projections whose product, through `gate`, is the result."""
+    """Packs two projections whose outputs `gate` joins into the result."""
     if gate_weight.shape != up_weight.shape:
         raise ValueError(f"the gate is {list(gate_weight.shape)} and up is {list(up_weight.shape)}; expected one shape")
-    form = _shared_form([gate_weight, up_weight], gate_weight.shape[0])._replace(gate=gate)
+    form = _shared_form([gate_weight, up_weight], gate_weight.shape[0], block_scaled)._replace(gate=gate)
 
     def interleave(parts: list[Tensor]) -> Tensor:
         runs = [_pad_to(part, form.rows // 2).unflatten(0, (-1, GATE_ROWS)) for part in parts]
@@ -151,12 +183,14 @@ def stack_experts(experts: Iterable[PackedWeight], count: int) -> PackedWeight:
     return _finished(stacked)
 
 
-def _shared_form(weights: Sequence[Weight], out_features: int) -> Form:
-    forms = {Form(weight.encoding, weight.shape[1], out_features) for weight in weights}
+def _shared_form(weights: Sequence[Weight], out_features: int, block_scaled: bool) -> Form:
+    forms = {Form(weight.encoding, weight.shape[1], out_features, block_scaled=block_scaled) for weight in weights}
     if len(forms) != 1:
         raise ValueError(f"the weights are {list(weights)}; expected at least one, and all of one encoding and K")
     if any(weight.group_index is not None for weight in weights):
         raise ValueError("a weight has act-order groups; pack its sorted_by_group(), and gather the input to match")
+    if block_scaled and weights[0].format not in FP4_GROUP:
+        raise ValueError(f"the weights are {list(weights)}; block_scaled is for nvfp4 and mxfp4")
     return forms.pop()
 
 
@@ -166,7 +200,7 @@ def _pack(
     biases: Sequence[Tensor | None] | None,
     join: Callable[[list[Tensor]], Tensor],
 ) -> PackedWeight:
-    encoding, device = form.encoding, weights[0].device
+    device = weights[0].device
     widths = [weight.shape[0] for weight in weights]
     biases = [None] * len(weights) if biases is None else biases
     shapes = [None if bias is None else list(bias.shape) for bias in biases]
@@ -179,28 +213,39 @@ def _pack(
         filled = [torch.full((n,), neutral) if p is None else p.detach() for p, n in zip(parts, widths, strict=True)]
         return _pad_to(join([part.to(device, torch.float32) for part in filled]), form.rows).contiguous()
 
-    recoded = [recode(weight) for weight in weights]
-    codes, scales = join([part.codes for part in recoded]), None
-    if encoding.format == "bf16":
-        codes = _pad_to(codes, form.rows, form.columns).contiguous()
-        codes = codes.clone() if codes.data_ptr() % 16 else codes  # TMA's alignment
-    else:
-        codes = layout.tile_codes(_pad_to(codes, form.rows, form.columns * encoding.code_bits // 8), encoding)
-    if encoding.scale_bytes:
-        scales = join([part.scales for part in recoded if part.scales is not None])
-        scales = layout.tile_scales(_pad_to(scales, form.rows, form.records * encoding.scale_bytes), encoding)
+    recoded = [(block_scaled_layout.recode if form.block_scaled else recode)(weight) for weight in weights]
+    scales = [part.scales for part in recoded if part.scales is not None]
+    operands = _laid_out(form, join([part.codes for part in recoded]), join(scales) if scales else None)
     column_scale = by_row([part.column_scale for part in recoded], 1.0)
-    return _finished(PackedWeight(form, codes, scales, column_scale, by_row(biases, 0.0)))
+    return _finished(PackedWeight(form, *operands, column_scale, by_row(biases, 0.0)))
+
+
+def _laid_out(form: Form, codes: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Recoded, row-major codes and scales, padded and in the form's layout."""
+    encoding, rows = form.encoding, form.rows
+    if encoding.format == "bf16":
+        return _aligned(_pad_to(codes, rows, form.columns)), None
+    if form.block_scaled and scales is not None:
+        return _aligned(_pad_to(codes, rows)), block_scaled_layout.swizzle(_pad_to(scales, rows))
+    if scales is not None:
+        scales = layout.tile_scales(_pad_to(scales, rows, form.records * encoding.scale_bytes), encoding)
+    return layout.tile_codes(_pad_to(codes, rows, form.columns * encoding.code_bits // 8), encoding), scales
+
+
+def _aligned(codes: Tensor) -> Tensor:
+    """TMA reads from addresses that are multiples of 16."""
+    codes = codes.contiguous()
+    return codes.clone() if codes.data_ptr() % 16 else codes
 
 
 def _pad_to(tensor: Tensor, *sizes: int) -> Tensor:
-    """Zeros after the first axes. Zero codes and scales widen to zero in every format."""
+    """Zeros after the first axes. Zero codes and scales dequantize to zero in every format."""
     missing = [size - have for size, have in zip(sizes, tensor.shape, strict=False)] + [0] * (tensor.dim() - len(sizes))
     return pad(tensor, [side for amount in reversed(missing) for side in (0, amount)]) if any(missing) else tensor
 
 
 def _finished(packed: PackedWeight) -> PackedWeight:
-    """A plan reads its weight before it waits for the kernels ahead of it, so the weight must be complete."""
+    """Waits for the writes to the weight: under PDL, a plan reads it before earlier kernels have finished."""
     if packed.codes.is_cuda:
         torch.cuda.current_stream(packed.device).synchronize()
     return packed

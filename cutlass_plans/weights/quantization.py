@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from .encoding import INT4_GROUPS, Encoding
-from .weight import FP4_GROUP, Weight, join_nibbles
+from .encoding import Encoding
+from .formats import FORMATS, FP4_GROUP, INT4_GROUPS
+from .weight import Weight, join_nibbles
 
-FORMATS = ("nvfp4", "mxfp4", "int4")
+QUANTIZABLE = ("nvfp4", "mxfp4", "int4")
 
 # Values that are rounded at once. On the CPU they stay in its cache; on a GPU they outlast their launches.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 23
@@ -37,7 +37,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int | None = None, sear
 
     # A power of two, so that its reciprocal is exact. Block scales stay below 256, which leaves the search room.
     tensor_scale = 2.0 ** max(math.frexp(max(-least, most) / 6)[1] - 8, -100) if name == "nvfp4" else 1.0
-    scale_type = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.uint8, "int4": torch.bfloat16}[name]
+    scale_type = FORMATS[name].scale_types[0]
     (n, k), rounding = weight.shape, {"nvfp4": _nvfp4, "mxfp4": _mxfp4, "int4": _int4}[name]
     codes, scales = weight.new_empty(n, k // 2, dtype=torch.uint8), weight.new_empty(n, k // group, dtype=scale_type)
     step = max((_GPU_CHUNK if weight.is_cuda else _CPU_CHUNK) // k, 1)
@@ -48,10 +48,10 @@ def quantize(weight: Tensor, format: str, *, group_size: int | None = None, sear
     return Weight(name, codes, scales, row_scale=row_scale)
 
 
-def parse_format(text: str) -> Literal["nvfp4", "mxfp4", "int4"]:
-    if (name := str(text).strip().lower()) not in FORMATS:
-        raise ValueError(f"the format is {text!r}; expected one of {', '.join(FORMATS)}")
-    return name  # type: ignore[return-value]
+def parse_format(text: str) -> str:
+    if (name := str(text).strip().lower()) not in QUANTIZABLE:
+        raise ValueError(f"the format is {text!r}; expected one of {', '.join(QUANTIZABLE)}")
+    return name
 
 
 def largest_group(format: str, widths: Iterable[int]) -> int:

@@ -1,21 +1,16 @@
-"""A weight matrix as its format defines it, free of any producer's conventions and any kernel's layout."""
+"""A weight matrix as its format defines it, free of any quantizer's conventions and any kernel's layout."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import get_args
 
 import torch
 from torch import Tensor
 
-from .encoding import Encoding, Format, ZeroPoints, ceil_div
+from .encoding import Encoding, ZeroPoints, ceil_div
+from .formats import FORMATS, FP4_GROUP
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low three bits; bit 3 is the sign
-FP4_GROUP = {"nvfp4": 16, "mxfp4": 32}
 AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # column n % 8 is this nibble of its int32
-
-_CODE_TYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_SCALE_TYPES = {"nvfp4": (torch.float8_e4m3fn,), "mxfp4": (torch.uint8,), "int4": _FLOATS}
 
 
 def split_nibbles(pairs: Tensor) -> Tensor:
@@ -52,37 +47,39 @@ class Weight:
     A byte holds the even k in its low nibble.
     """
 
-    format: Format
+    format: str
     codes: Tensor
     scales: Tensor | None = None
     zeros: Tensor | None = None  # INT4 only: uint8 or float, shaped like the scales. None means 8.
     row_scale: Tensor | None = None  # float32, one for the tensor or [N]
     input_scale: float | None = None  # the static scale of NVFP4 activations
     group_index: Tensor | None = None  # INT4 act-order: the group of each k
+    group: int | None = None  # INT4 only: the size of the groups, if the last one is short
 
     def __post_init__(self) -> None:
-        if self.format not in get_args(Format):
-            raise ValueError(f"format is {self.format!r}; expected one of {', '.join(get_args(Format))}")
-        code_type = _CODE_TYPES.get(self.format, torch.uint8)
+        if self.format not in FORMATS:
+            raise ValueError(f"format is {self.format!r}; expected one of {', '.join(FORMATS)}")
+        code_type = FORMATS[self.format].code_type
         if self.codes.dtype != code_type or self.codes.dim() != 2 or not self.codes.numel():
             raise ValueError(f"{self.format} codes are {_describe(self.codes)}; expected a matrix of {code_type}")
         if self.row_scale is not None and self.row_scale.numel() not in (1, self.shape[0]):
             raise ValueError(f"row_scale is {_describe(self.row_scale)}; expected 1 or {self.shape[0]} values")
-        if self.format != "int4" and (self.zeros is not None or self.group_index is not None):
-            raise ValueError(f"a {self.format} weight has zeros or group_index; only int4 has them")
-        if self.format in _SCALE_TYPES:
+        if self.format != "int4" and (self.zeros is not None or self.group_index is not None or self.group):
+            raise ValueError(f"a {self.format} weight has zeros, group_index or group; only int4 has them")
+        if FORMATS[self.format].scale_types:
             self._check_groups()
         elif self.scales is not None:
             raise ValueError(f"a {self.format} weight has scales; expected row_scale alone")
 
     def _check_groups(self) -> None:
-        (n, k), scales, types = self.shape, self.scales, _SCALE_TYPES[self.format]
+        (n, k), scales, types = self.shape, self.scales, FORMATS[self.format].scale_types
         if scales is None or scales.dtype not in types or scales.dim() != 2 or len(scales) != n or not scales.numel():
             raise ValueError(f"{self.format} scales are {_describe(scales)}; expected {n} rows of {types[0]}")
-        group = self.group_size
-        if k % scales.shape[1] or group != FP4_GROUP.get(self.format, group):
-            expected = FP4_GROUP.get(self.format, "equal size")
-            raise ValueError(f"scales are {_describe(scales)} for K = {k}; expected whole groups of {expected}")
+        group, stated = self.group_size, self.group or FORMATS[self.format].group
+        may_end_short = stated and self.format not in FP4_GROUP
+        if ceil_div(k, group) != scales.shape[1] or (k % group and not may_end_short):
+            expected = f"{'groups' if may_end_short else 'whole groups'} of {stated or 'equal size'}"
+            raise ValueError(f"scales are {_describe(scales)} for K = {k}; expected {expected}")
         if self.zeros is not None and self.zeros.shape != scales.shape:
             raise ValueError(f"zeros are {_describe(self.zeros)}; expected the scales' shape, {list(scales.shape)}")
         if self.format == "int4":
@@ -113,7 +110,7 @@ class Weight:
     @property
     def shape(self) -> tuple[int, int]:
         n, columns = self.codes.shape
-        return n, columns * (1 if self.format in _CODE_TYPES else 2)
+        return n, columns * (2 if FORMATS[self.format].code_bits == 4 else 1)
 
     @property
     def device(self) -> torch.device:
@@ -122,7 +119,8 @@ class Weight:
     @property
     def group_size(self) -> int:
         """The inputs that share a scale."""
-        return ceil_div(self.shape[1], 1 if self.scales is None else self.scales.shape[1])
+        groups = 1 if self.scales is None else self.scales.shape[1]
+        return self.group or FORMATS[self.format].group or ceil_div(self.shape[1], groups)
 
     @property
     def encoding(self) -> Encoding:
@@ -135,19 +133,21 @@ class Weight:
 
     def dequantize(self) -> Tensor:
         """The float32 [N, K] matrix."""
-        if self.scales is None:
-            values = self.codes.float()
-        elif self.format == "int4":
-            zeros = 8 if self.zeros is None else self._spread(self.zeros.float())
-            values = (split_nibbles(self.codes).float() - zeros) * self._spread(self.scales.float())
-        else:
-            scales = self.scales.float() if self.format == "nvfp4" else decode_e8m0(self.scales)
-            values = decode_e2m1(split_nibbles(self.codes)) * self._spread(scales)
+        match FORMATS[self.format].element:
+            case "e2m1":
+                values = decode_e2m1(split_nibbles(self.codes))
+            case "u4":
+                zeros = 8 if self.zeros is None else self._spread(self.zeros.float())
+                values = split_nibbles(self.codes).float() - zeros
+            case _:
+                values = self.codes.float()
+        if (scales := self.scales) is not None:
+            values *= self._spread(decode_e8m0(scales) if scales.dtype == torch.uint8 else scales.float())
         return values if self.row_scale is None else values * self.row_scale.float().reshape(-1, 1)
 
     def _spread(self, by_group: Tensor) -> Tensor:
         if self.group_index is None:
-            return by_group.repeat_interleave(self.group_size, 1)
+            return by_group.repeat_interleave(self.group_size, 1)[:, : self.shape[1]]
         return by_group[:, self.group_index.long()]
 
     def to(self, device: torch.device | str) -> "Weight":

@@ -13,7 +13,7 @@ from mirgemm.cli.arguments import add_model_arguments, model_options
 
 if TYPE_CHECKING:
     from cutlass_plans.runtime import Kernel
-    from mirgemm.model.options import Treatment
+    from mirgemm.model.spec import ModelSpec
 
 _TOKENS = (1, 64, 4096)
 
@@ -30,25 +30,24 @@ def run(args: argparse.Namespace) -> None:
     from cutlass_plans.runtime import Bundle, check_bundle, parse_arch
     from mirgemm.binaries import all_kernels, precompile_flags
     from mirgemm.model.checkpoint import Checkpoint
-    from mirgemm.model.loading import check_values
-    from mirgemm.model.options import Treatment
+    from mirgemm.model.loading import check_values, resolve
 
     archs = [parse_arch(args.arch or "sm_90a")]
     if args.plans is not None and not args.arch:
         with suppress(PlanError):  # `check_bundle` says it again, with the remedy
             archs = list(Bundle.open(Path(args.plans).expanduser()).archs) or archs
     checkpoint, options = Checkpoint.open(args.model, args.revision, weights=False), model_options(args)
-    treatment = Treatment(checkpoint, options, archs[0])
+    spec = resolve(checkpoint, options, archs[0])
     kernels = {arch: all_kernels(checkpoint, options, arch) for arch in archs}
     if checkpoint.has_weights and not args.quick:
-        check_values(treatment)
+        check_values(spec)
         verdict = "It loads: the configs and every tensor were checked."
     elif checkpoint.has_headers:
         verdict = "It should load: the configs and the tensors' headers were checked, but not their values."
     else:
         verdict = "It should load, by its configs. No tensor was at hand, so the formats are those that they announce."
 
-    print(*_summary(treatment), "", *_layers(treatment, archs[0]), "", sep="\n")
+    print(*_summary(spec), "", *_layers(spec, archs[0]), "", sep="\n")
     for arch, listed in kernels.items():
         print(f"{len(listed)} binaries for {arch}: {_kinds(listed)}", flush=True)
     if args.plans is not None:
@@ -58,30 +57,29 @@ def run(args: argparse.Namespace) -> None:
     print(verdict)
 
 
-def _summary(treatment: "Treatment") -> Iterator[str]:
-    from mirgemm.model.inventory import weight_bytes
-
-    checkpoint, description = treatment.checkpoint, treatment.checkpoint.description
+def _summary(spec: "ModelSpec") -> Iterator[str]:
+    checkpoint, description = spec.checkpoint, spec.checkpoint.description
     yield f"model     {checkpoint.name}"
     yield (
         f"type      {description.model_type}, {len(description.layers)} layers, {description.max_positions:,} "
-        f"positions, written by {checkpoint.reader.producer}"
+        f"positions, written by {checkpoint.reader.quantizer}"
     )
-    yield f"weights   {_size(weight_bytes(treatment))}"
+    yield f"weights   {_size(spec.weight_bytes)}"
     yield f"KV cache  {_size(description.kv_bytes_per_token)} a token"
 
 
-def _layers(treatment: "Treatment", arch: str) -> list[str]:
+def _layers(spec: "ModelSpec", arch: str) -> list[str]:
     """A table with a row for each kind of matrix, and the layers that have it."""
-    from mirgemm.model.inventory import planned
-
+    planned = {matrix: ("",) * len(_TOKENS) for matrix in spec.tables}
+    for projection in spec.projections.values():
+        for matrices, form in projection.forms.items():
+            planned |= dict.fromkeys(matrices, tuple(projection.plan(form, tokens) for tokens in _TOKENS))
     layers: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
-    for product in treatment.checkpoint.products:
-        for matrix, plans in zip(product, planned(treatment, product, arch, _TOKENS), strict=True):
-            found = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", matrix.name)
-            formats = "+".join(sorted(set(map(str, treatment.storages(matrix)))))
-            shape = "x".join(map(str, (*([matrix.experts] if matrix.experts else []), *matrix.shape)))
-            layers[found[2] if found else matrix.name, shape, formats, *plans] += [int(found[1])] if found else []
+    for matrix, plans in planned.items():
+        found = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", matrix.name)
+        formats = "+".join(sorted(set(map(str, spec.schemes.stored(matrix)))))
+        shape = "x".join(map(str, (*([matrix.experts] if matrix.experts else []), *matrix.shape)))
+        layers[found[2] if found else matrix.name, shape, formats, *plans] += [int(found[1])] if found else []
     rows = [("matrix", "layers", "shape", "format", f"plan on {arch} for {_TOKENS[0]} token", *map(str, _TOKENS[1:]))]
     rows += [(name, _runs(numbers), *rest) for (name, *rest), numbers in layers.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -27,6 +27,7 @@ class Matrix:
 class Vector:
     name: str
     length: int
+    stored_shape: tuple[int, ...] | None = None  # if it is stored with several axes. It is read flat.
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from ..architectures import describe, parts
 from ..architectures.parts import Matrix, Vector
 from .files import read_json
 from .locate import Location
-from .producers import find_reader
-from .reader import PLAIN, Storage, Stored, as_bfloat16
+from .quantizers import find_reader
+from .reader import PLAIN, Linear, Scheme, as_bfloat16
 from .source import HeadersOnly, TensorSource
 from .stacked import Stack
 from .tensors import FLOATS, Module, Tensors
@@ -34,7 +34,7 @@ class Checkpoint:
         self.description = describe(self.json("config.json"))
         self.reader = find_reader(self.json)
         self.tensors = Tensors(HeadersOnly({}))
-        self._storages: dict[str, Storage] = {}
+        self._schemes: dict[str, Scheme] = {}
 
     @staticmethod
     def open(model: str | os.PathLike[str], revision: str | None = None, weights: bool = True) -> "Checkpoint":
@@ -77,81 +77,81 @@ class Checkpoint:
     @property
     def products(self) -> list[tuple[Matrix, ...]]:
         """All matrices, those that share an input together."""
-        inner = (product for layer in parts.layers(self.description) for product in layer.products)
+        inner = (group for layer in parts.layers(self.description) for group in layer.products)
         return [*inner, *((matrix,) for matrix in dict.fromkeys((self.embedding, self.head)))]
 
-    def storages(self, matrix: Matrix) -> list[Storage]:
+    def schemes(self, matrix: Matrix) -> list[Scheme]:
         """For each expert, or one for a dense matrix. Without headers it is what the configs lead one to expect."""
         if not self.has_headers:
             return [self.reader.predicted(matrix.each_expert()[0])] * max(matrix.experts, 1)
-        return [self._storages[one.name] for one in matrix.each_expert()]
+        return [self._schemes[one.name] for one in matrix.each_expert()]
 
-    def possible(self, matrix: Matrix) -> list[Storage]:
-        """Every storage that the matrix, or one of its experts, may turn out to have."""
-        found = self.storages(matrix) if self.has_headers else [PLAIN, *self.reader.possible(matrix)]
+    def possible(self, matrix: Matrix) -> list[Scheme]:
+        """Every scheme that the matrix, or one of its experts, may turn out to have."""
+        found = self.schemes(matrix) if self.has_headers else [PLAIN, *self.reader.possible(matrix)]
         return list(dict.fromkeys(found))
 
-    def read(self, product: Sequence[Matrix], device: torch.device) -> Iterator[list[Stored]]:
+    def read(self, group: Sequence[Matrix], device: torch.device) -> Iterator[list[Linear]]:
         """The matrices of one of `products`: once for each expert, or once if they are dense."""
-        if stack := self._stack(product):
+        if stack := self._stack(group):
             return stack.read(device)
-        experts = zip(*(matrix.each_expert() for matrix in product), strict=True)
+        experts = zip(*(matrix.each_expert() for matrix in group), strict=True)
         return ([self.read_matrix(matrix, device) for matrix in expert] for expert in experts)
 
-    def read_matrix(self, matrix: Matrix, device: torch.device) -> Stored:
+    def read_matrix(self, matrix: Matrix, device: torch.device) -> Linear:
         module = Module(self.tensors, matrix.name, matrix.shape)
         bias = module.read("bias", device) if "bias" in module else None
         if bias is not None and not matrix.bias:
             if bias.any():  # older GPTQ files have zeros for every layer
                 module.refuse("bias", "is not zero, but config.json gives this layer no bias")
             bias = None
-        if self._storages[matrix.name] == PLAIN:
-            return Stored(matrix.name, Weight.dense(as_bfloat16(module.read("weight", device))), bias)
-        return Stored(matrix.name, self.reader.weight(module, device), bias)
+        if self._schemes[matrix.name] == PLAIN:
+            return Weight.dense(as_bfloat16(module.read("weight", device))), bias
+        return self.reader.weight(module, device), bias
 
     def read_vector(self, vector: Vector, device: torch.device) -> Tensor:
-        return self.tensors.read(vector.name, device).float()
+        return self.tensors.read(vector.name, device).float().flatten()
 
     def _attach(self, source: TensorSource) -> "Checkpoint":
         self.tensors = Tensors(source)
         if self.has_headers:
             for vector in parts.vectors(self.description):
-                self.tensors.expect(vector.name, FLOATS, (vector.length,))
-            for product in self.products:
-                stack = self._stack(product)
-                shared = stack and stack.storage(quantized=bool(self.reader.possible(product[0])))
-                for one in (one for matrix in product for one in matrix.each_expert()):
-                    self._storages[one.name] = shared or self._checked_storage(one)
+                self.tensors.expect(vector.name, FLOATS, vector.stored_shape or (vector.length,))
+            for group in self.products:
+                stack = self._stack(group)
+                shared = stack and stack.scheme(quantized=bool(self.reader.possible(group[0])))
+                for one in (one for matrix in group for one in matrix.each_expert()):
+                    self._schemes[one.name] = shared or self._checked_scheme(one)
         if self.reader.wants_fp8_cache:
             _log.warning("%s asks for a quantized KV cache. It runs with a BF16 one, without those scales.", self.name)
         return self
 
-    def _stack(self, product: Sequence[Matrix]) -> Stack | None:
-        if not product[0].experts:
+    def _stack(self, group: Sequence[Matrix]) -> Stack | None:
+        if not group[0].experts:
             return None
         routings = (layer.feed_forward.routing for layer in self.description.layers)
-        stack = Stack(self.tensors, product, any(routing and routing.stacked for routing in routings))
+        stack = Stack(self.tensors, group, any(routing and routing.stacked for routing in routings))
         return stack if stack.is_used else None
 
-    def _checked_storage(self, matrix: Matrix) -> Storage:
+    def _checked_scheme(self, matrix: Matrix) -> Scheme:
         """The tensors that are present say how a layer is stored, whatever an ignore list does."""
         module = Module(self.tensors, matrix.name, matrix.shape, set(_CACHE_SCALES))
         present = self.tensors.under(matrix.name)
         if "weight" in module and module.dtype("weight") in FLOATS:
             module.expect("weight", FLOATS, matrix.shape)
             module.known.add(self.reader.input_scale_name)  # of a layer that was left out after calibration
-            storage = PLAIN
+            scheme = PLAIN
         elif "weight" not in module and len(present) > 1 and not self.reader.possible(matrix):
             module.refuse(
                 "weight", f"is missing. The layer has {', '.join(present)}, but no quantization_config says how"
             )
         else:
-            storage = self.reader.storage(module)
+            scheme = self.reader.scheme(module)
         if matrix.bias or "bias" in module:
             module.expect("bias", FLOATS, matrix.shape[:1])
         for key in present:
             if key not in module.known:
                 module.refuse(
-                    key, f"is unknown in a {storage.encoding.format} layer; skipping it could change the model"
+                    key, f"is unknown in a {scheme.encoding.format} layer; skipping it could change the model"
                 )
-        return storage
+        return scheme

@@ -13,15 +13,15 @@ from ..settings import Settings
 from .reader import (
     PLAIN,
     Reader,
-    Storage,
+    Scheme,
     check_groups,
-    fp8_storage,
+    fp8_scheme,
     fp8_weight,
     group_index,
     int4_encoding,
     int4_group,
     matches,
-    nvfp4_storage,
+    nvfp4_scheme,
     nvfp4_weight,
 )
 from .tensors import FLOATS, Module
@@ -32,52 +32,52 @@ _READABLE = (*_FORMAT_NAMES.values(), "float-quantized", "naive-quantized", "mix
 
 
 class CompressedTensors(Reader):
-    producer = "compressed-tensors"
+    quantizer = "compressed-tensors"
     input_scale_name = "input_global_scale"
 
-    def __init__(self, scheme: Settings) -> None:
-        scheme.choice("format", _READABLE, "dense")
-        scheme.section("sparsity_config").choice("format", ["dense"], "dense")
-        transforms = scheme.section("transform_config").section("config_groups")
+    def __init__(self, config: Settings) -> None:
+        config.choice("format", _READABLE, "dense")
+        config.section("sparsity_config").choice("format", ["dense"], "dense")
+        transforms = config.section("transform_config").section("config_groups")
         for name in transforms.values:
             for use in transforms.section(name).items("apply", dict):
                 if not str(use.get("location")).startswith("weight_"):  # those are already in the weights
                     transforms.refuse(name, "no transform of the activations: mirgemm does not apply them")
-        groups = scheme.section("config_groups")
+        groups = config.section("config_groups")
         self._groups = [group for group in map(groups.section, groups.values) if "weights" in group]
-        self._scheme, self.wants_fp8_cache = scheme, "kv_cache_scheme" in scheme
+        self._config, self.wants_fp8_cache = config, "kv_cache_scheme" in config
         declared = [_declared(group, 128) for group in self._groups]
-        self._mxfp4_inputs = Storage(Encoding("mxfp4"), fp4_inputs=True) in declared
-        # A lost weight_zero_point or weight_g_idx would pass for a valid layer, but for the scheme.
-        int4 = [storage for storage in declared if storage.encoding.format == "int4"]
-        self._needs_zeros = bool(int4) and all(storage.encoding.zero_points != "none" for storage in int4)
-        self._needs_order = bool(int4) and all(storage.act_order for storage in int4)
+        self._mxfp4_inputs = Scheme(Encoding("mxfp4"), fp4_inputs=True) in declared
+        # A lost weight_zero_point or weight_g_idx would pass for a valid layer, but for the config.
+        int4 = [scheme for scheme in declared if scheme.encoding.format == "int4"]
+        self._needs_zeros = bool(int4) and all(scheme.encoding.zero_points != "none" for scheme in int4)
+        self._needs_order = bool(int4) and all(scheme.act_order for scheme in int4)
 
-    def possible(self, matrix: Matrix) -> list[Storage]:
+    def possible(self, matrix: Matrix) -> list[Scheme]:
         return [_declared(group, matrix.shape[1]) for group in self._groups]
 
-    def predicted(self, matrix: Matrix) -> Storage:
-        if matrix.role in ("projection", "head") and not matches(self._scheme.items("ignore", str), matrix.name):
+    def predicted(self, matrix: Matrix) -> Scheme:
+        if matrix.role in ("projection", "head") and not matches(self._config.items("ignore", str), matrix.name):
             for name in (matrix.name, "Linear"):  # a target by name goes before one by class
                 for group in self._groups:
                     if matches(group.items("targets", str), name):
                         return _declared(group, matrix.shape[1])
         return PLAIN
 
-    def storage(self, module: Module) -> Storage:
+    def scheme(self, module: Module) -> Scheme:
         n, k = module.shape
         module.optional("weight_shape", [torch.int64, torch.int32], (2,))
         module.known.add("input_zero_point")  # the activations stay BF16, or are symmetric
         match _format(module):
             case "fp8":
-                return fp8_storage(module)
+                return fp8_scheme(module)
             case "nvfp4":
-                return nvfp4_storage(module, *_NVFP4_NAMES)
+                return nvfp4_scheme(module, *_NVFP4_NAMES)
             case "mxfp4":
                 module.expect("weight_packed", [torch.uint8], (n, k // 2))
                 blocks = check_groups(module, "weight_packed", 32)
                 module.expect("weight_scale", [torch.uint8, torch.float8_e8m0fnu], (n, blocks))
-                return Storage(Encoding("mxfp4"), fp4_inputs=self._mxfp4_inputs)
+                return Scheme(Encoding("mxfp4"), fp4_inputs=self._mxfp4_inputs)
         module.expect("weight_packed", [torch.int32], (n, check_groups(module, "weight_packed", 8)))
         groups = module.expect("weight_scale", FLOATS, (n, None)).shape[1]
         zero_points: ZeroPoints = "integer" if self._needs_zeros or "weight_zero_point" in module else "none"
@@ -86,7 +86,7 @@ class CompressedTensors(Reader):
             module.expect("weight_zero_point", [torch.int32, torch.int8], (ceil_div(n, 8) if packed else n, groups))
         if act_order := self._needs_order or "weight_g_idx" in module:
             module.expect("weight_g_idx", [torch.int32, torch.int64], (k,))
-        return Storage(int4_encoding(module, "weight_scale", groups, zero_points), act_order)
+        return Scheme(int4_encoding(module, "weight_scale", groups, zero_points), act_order)
 
     def weight(self, module: Module, device: torch.device) -> Weight:
         if "weight_shape" in module:
@@ -124,29 +124,29 @@ def _zeros(module: Module, device: torch.device) -> Tensor | None:
     return split_nibbles(by_group)[:, : module.shape[0]].T.contiguous()
 
 
-def _declared(group: Settings, k: int) -> Storage:
+def _declared(group: Settings, k: int) -> Scheme:
     weights, inputs = group.section("weights"), group.section("input_activations")
     kind, bits = weights.choice("type", ["int", "float"], "int"), weights.integer("num_bits", 8)
     if (kind, bits) == ("float", 8):
         weights.choice("strategy", ["tensor", "channel"], "tensor")
-        return Storage(Encoding("fp8"))
+        return Scheme(Encoding("fp8"))
     if bits != 4:
         weights.refuse("num_bits", "4, or 8 for floats")
     if kind == "float":
         if weights.integer("group_size") not in (16, 32):
             weights.refuse("group_size", "16 for NVFP4 or 32 for MXFP4")
         fp4_inputs = (inputs.get("type"), inputs.get("num_bits")) == ("float", 4)
-        return Storage(Encoding("nvfp4" if weights.integer("group_size") == 16 else "mxfp4"), fp4_inputs=fp4_inputs)
+        return Scheme(Encoding("nvfp4" if weights.integer("group_size") == 16 else "mxfp4"), fp4_inputs=fp4_inputs)
     by_group = weights.choice("strategy", ["group", "channel"], "group") == "group"
     size = (int4_group(weights) if by_group else None) or k
     zero_points: ZeroPoints = "none" if weights.flag("symmetric", True) else "integer"
-    return Storage(
+    return Scheme(
         Encoding.int4(size, k, zero_points), str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
     )
 
 
 def quantization_config(format: str, group: int, plain: Sequence[str]) -> dict[str, Any]:
-    """The scheme of a checkpoint whose linear layers, but for `plain`, are as `quantize` makes them."""
+    """The config of a checkpoint whose linear layers, but for `plain`, are as `quantize` makes them."""
     weights = {"num_bits": 4, "group_size": group, "symmetric": True, "dynamic": False} | {
         "nvfp4": {"type": "float", "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
         "mxfp4": {"type": "float", "strategy": "group", "scale_dtype": "torch.uint8"},

@@ -6,50 +6,50 @@ from cutlass_plans.weights import Encoding, Weight, ZeroPoints, ceil_div, split_
 
 from ..architectures.parts import Matrix
 from ..settings import Settings
-from .reader import Reader, Storage, check_groups, group_index, int4_encoding, int4_group
+from .reader import Reader, Scheme, check_groups, group_index, int4_encoding, int4_group
 from .tensors import FLOATS, Module
 
 _FORMATS = ("gptq", "gptq_v2")
 
 
 class Gptq(Reader):
-    producer = "GPTQ"
+    quantizer = "GPTQ"
 
-    def __init__(self, scheme: Settings) -> None:
+    def __init__(self, config: Settings) -> None:
         # `dynamic` has settings of their own for the layers that a pattern matches.
-        dynamic = scheme.section("dynamic")
-        self._schemes = [scheme, *(dynamic.section(key).with_defaults(scheme.values) for key in dynamic.values)]
+        dynamic = config.section("dynamic")
+        self._configs = [config, *(dynamic.section(key).with_defaults(config.values) for key in dynamic.values)]
         self._ignored = [f"re:{key[2:]}" for key in dynamic.values if key.startswith("-:")]
-        for each in self._schemes:
+        for each in self._configs:
             if each.integer("bits") != 4:
                 each.refuse("bits", "4")
             int4_group(each)
-        scheme.forbid("is_marlin_format", "weights that were repacked for Marlin")
-        scheme.forbid("rotation", "rotated activations")
-        scheme.forbid("adapter", "adapters")
-        version = scheme.choice("checkpoint_format" if "checkpoint_format" in scheme else "format", _FORMATS, "gptq")
-        if scheme.choice("format", _FORMATS, version) != version:
-            scheme.refuse("format", f"the same as checkpoint_format, {version}")
+        config.forbid("is_marlin_format", "weights that were repacked for Marlin")
+        config.forbid("rotation", "rotated activations")
+        config.forbid("adapter", "adapters")
+        version = config.choice("checkpoint_format" if "checkpoint_format" in config else "format", _FORMATS, "gptq")
+        if config.choice("format", _FORMATS, version) != version:
+            config.refuse("format", f"the same as checkpoint_format, {version}")
         self._zeros_less_one = version == "gptq"
-        self._act_order = any(each.flag("desc_act") for each in self._schemes)
-        self._zero_points: ZeroPoints = "none" if all(each.flag("sym", True) for each in self._schemes) else "integer"
+        self._act_order = any(each.flag("desc_act") for each in self._configs)
+        self._zero_points: ZeroPoints = "none" if all(each.flag("sym", True) for each in self._configs) else "integer"
 
-    def possible(self, matrix: Matrix) -> list[Storage]:
+    def possible(self, matrix: Matrix) -> list[Scheme]:
         k = matrix.shape[1]
-        encodings = (Encoding.int4(int4_group(each) or k, k, self._zero_points) for each in self._schemes)
-        return [Storage(encoding, self._act_order) for encoding in encodings]
+        encodings = (Encoding.int4(int4_group(each) or k, k, self._zero_points) for each in self._configs)
+        return [Scheme(encoding, self._act_order) for encoding in encodings]
 
     def ignored(self) -> list[str]:
         return self._ignored
 
-    def storage(self, module: Module) -> Storage:
+    def scheme(self, module: Module) -> Scheme:
         n, k = module.shape
         module.expect("qweight", [torch.int32], (check_groups(module, "qweight", 8), n))
         groups = module.expect("scales", FLOATS, (None, n)).shape[0]
         module.expect("qzeros", [torch.int32], (groups, ceil_div(n, 8)))
         if self._act_order or "g_idx" in module:
             module.expect("g_idx", [torch.int32, torch.int64], (k,))
-        return Storage(int4_encoding(module, "scales", groups, self._zero_points), self._act_order)
+        return Scheme(int4_encoding(module, "scales", groups, self._zero_points), self._act_order)
 
     def weight(self, module: Module, device: torch.device) -> Weight:
         codes = module.read("qweight", device).T.contiguous().view(torch.uint8)

@@ -6,11 +6,11 @@ from cutlass_plans.weights import Encoding, Weight
 
 from ..architectures.parts import Matrix
 from ..settings import Settings
-from .reader import Reader, Storage, fp8_storage, fp8_weight, nvfp4_storage, nvfp4_weight
+from .reader import Reader, Scheme, fp8_scheme, fp8_weight, nvfp4_scheme, nvfp4_weight
 from .tensors import Module
 
 _NVFP4_NAMES = ("weight", "weight_scale_2", "input_scale")
-_W4A4, _W4A16, _FP8 = Storage(Encoding("nvfp4"), fp4_inputs=True), Storage(Encoding("nvfp4")), Storage(Encoding("fp8"))
+_W4A4, _W4A16, _FP8 = Scheme(Encoding("nvfp4"), fp4_inputs=True), Scheme(Encoding("nvfp4")), Scheme(Encoding("fp8"))
 _ALGORITHMS = {
     "nvfp4": [_W4A4, _W4A16],
     "w4a16_nvfp4": [_W4A16],
@@ -22,21 +22,21 @@ _ALGORITHMS = {
 
 
 class ModelOptimizer(Reader):
-    producer = "Model Optimizer"
+    quantizer = "Model Optimizer"
 
-    def __init__(self, scheme: Settings) -> None:
-        self._scheme = scheme = scheme.section("quantization") if "quantization" in scheme else scheme
-        self._possible = _ALGORITHMS[scheme.choice("quant_algo", _ALGORITHMS, "none")]
-        self.wants_fp8_cache = "kv_cache_quant_algo" in scheme or "kv_cache_scheme" in scheme
+    def __init__(self, config: Settings) -> None:
+        self._config = config = config.section("quantization") if "quantization" in config else config
+        self._possible = _ALGORITHMS[config.choice("quant_algo", _ALGORITHMS, "none")]
+        self.wants_fp8_cache = "kv_cache_quant_algo" in config or "kv_cache_scheme" in config
 
-    def possible(self, matrix: Matrix) -> list[Storage]:
+    def possible(self, matrix: Matrix) -> list[Scheme]:
         return self._possible
 
     def ignored(self) -> list[str]:
-        return self._scheme.items("ignore", str) + self._scheme.items("exclude_modules", str)
+        return self._config.items("ignore", str) + self._config.items("exclude_modules", str)
 
-    def storage(self, module: Module) -> Storage:
-        return nvfp4_storage(module, *_NVFP4_NAMES) if module.dtype("weight") == torch.uint8 else fp8_storage(module)
+    def scheme(self, module: Module) -> Scheme:
+        return nvfp4_scheme(module, *_NVFP4_NAMES) if module.dtype("weight") == torch.uint8 else fp8_scheme(module)
 
     def weight(self, module: Module, device: torch.device) -> Weight:
         if module.dtype("weight") == torch.uint8:

@@ -1,4 +1,4 @@
-"""What every producer's reader does, and the pieces that several formats share."""
+"""What every quantizer's reader does, and the pieces that several formats share."""
 
 import math
 import re
@@ -19,59 +19,54 @@ from .tensors import FLOATS, SCALAR, Module
 _CAST_CHUNK = 1 << 22
 
 
-class Storage(NamedTuple):
+class Scheme(NamedTuple):
     """How a matrix is stored, as far as the configs and the tensors' headers tell."""
 
     encoding: Encoding
     act_order: bool = False
-    fp4_inputs: bool = False  # the producer meant its input to be quantized too
+    fp4_inputs: bool = False  # the quantizer meant its input to be quantized too
 
     def __str__(self) -> str:
         return self.encoding.name + " act-order" * self.act_order + " W4A4" * self.fp4_inputs
 
 
-PLAIN = Storage(Encoding("bf16"))
+PLAIN = Scheme(Encoding("bf16"))
 
 
-class Stored(NamedTuple):
-    """One linear layer, or one expert's, as it was read."""
-
-    name: str
-    weight: Weight
-    bias: Tensor | None
+Linear = tuple[Weight, Tensor | None]  # a linear layer's weight and bias
 
 
 class Reader:
-    """Reads a checkpoint with no quantized layers. A producer's subclass is asked only about those that are."""
+    """Reads a checkpoint with no quantized layers. A quantizer's subclass is asked only about those that are."""
 
-    producer = "transformers"
+    quantizer = "transformers"
     input_scale_name = "input_scale"
     wants_fp8_cache = False
 
-    def __init__(self, scheme: Settings) -> None:
-        """Refuses a scheme that cannot give the right answer."""
+    def __init__(self, config: Settings) -> None:
+        """Refuses a config that cannot give the right answer."""
 
-    def possible(self, matrix: Matrix) -> list[Storage]:
-        """Every quantized storage that the scheme allows, for when there are no headers."""
+    def possible(self, matrix: Matrix) -> list[Scheme]:
+        """Every quantized scheme that the config allows, for when there are no headers."""
         return []
 
     def ignored(self) -> list[str]:
         return []
 
-    def predicted(self, matrix: Matrix) -> Storage:
-        """The likeliest storage, for when there are no headers."""
+    def predicted(self, matrix: Matrix) -> Scheme:
+        """The likeliest scheme, for when there are no headers."""
         possible = self.possible(matrix)
         if not possible or matrix.role != "projection" or matches(self.ignored(), matrix.name):
             return PLAIN
         return possible[0]
 
-    def storage(self, module: Module) -> Storage:
+    def scheme(self, module: Module) -> Scheme:
         """Checks the headers of a layer that has no plain weight."""
         module.expect("weight", FLOATS, module.shape)
         return PLAIN
 
     def weight(self, module: Module, device: torch.device) -> Weight:
-        """Reads a layer that `storage` has accepted."""
+        """Reads a layer that `scheme` has accepted."""
         raise NotImplementedError
 
 
@@ -103,11 +98,11 @@ def int4_encoding(module: Module, scales_key: str, groups: int, zero_points: Zer
     return Encoding.int4(k // groups, k, zero_points)
 
 
-def int4_group(scheme: Settings) -> int | None:
-    """The scheme's `group_size`; None for a whole row."""
-    group = scheme.integer("group_size", 128, least=-1)
+def int4_group(config: Settings) -> int | None:
+    """The config's `group_size`; None for a whole row."""
+    group = config.integer("group_size", 128, least=-1)
     if group > 0 and group % 32:
-        scheme.refuse("group_size", "a multiple of 32, or -1 for a whole row")
+        config.refuse("group_size", "a multiple of 32, or -1 for a whole row")
     return group if group > 0 else None
 
 
@@ -130,12 +125,12 @@ def check_groups(module: Module, key: str, group: int) -> int:
     return module.shape[1] // group
 
 
-def nvfp4_storage(module: Module, codes: str, tensor_scale: str, input_scale: str) -> Storage:
+def nvfp4_scheme(module: Module, codes: str, tensor_scale: str, input_scale: str) -> Scheme:
     n, k = module.shape
     module.expect(codes, [torch.uint8], (n, k // 2))
     module.expect("weight_scale", [torch.float8_e4m3fn], (n, check_groups(module, codes, 16)))
     module.expect(tensor_scale, FLOATS, *SCALAR)
-    return Storage(Encoding("nvfp4"), fp4_inputs=module.optional(input_scale, FLOATS, *SCALAR))
+    return Scheme(Encoding("nvfp4"), fp4_inputs=module.optional(input_scale, FLOATS, *SCALAR))
 
 
 def nvfp4_weight(
@@ -160,12 +155,12 @@ def nvfp4_weight(
     )
 
 
-def fp8_storage(module: Module) -> Storage:
+def fp8_scheme(module: Module) -> Scheme:
     n = module.shape[0]
     module.expect("weight", [torch.float8_e4m3fn], module.shape)
     module.expect("weight_scale", FLOATS, (n, 1), (n,), *SCALAR)
     module.optional("input_scale", FLOATS, *SCALAR)  # the activations stay BF16
-    return Storage(Encoding("fp8"))
+    return Scheme(Encoding("fp8"))
 
 
 def fp8_weight(module: Module, device: torch.device) -> Weight:

@@ -19,7 +19,7 @@ SCALAR = ((), (1,), (1, 1))
 Shape = Sequence[int | None]  # None is any size but 0
 
 # Multimodal wrappers nest the text model, in two ways, and a model saved without its head has no prefix at all.
-_PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|)(?=embed_tokens\.|layers\.|norm\.)")
+_PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|)(?=embed_tokens|per_layer_|layers\.|norm\.)")
 
 
 def own_name(stored: str) -> str:

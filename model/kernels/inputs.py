@@ -1,4 +1,4 @@
-"""Preparing a product's input in one launch: RMSNorm, the gather that act-order needs, and FP4 quantization."""
+"""Preparing a GEMM's input in one launch: RMSNorm, the gather that act-order needs, and FP4 quantization."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -6,9 +6,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cutlass_plans.gemm.stock.scale_layout import swizzle, swizzled_bytes
+from cutlass_plans.gemm import QuantizedInput
 from cutlass_plans.runtime import Kernel, TritonFunction
-from cutlass_plans.weights import FP4_GROUP, ceil_div, encode_e2m1, join_nibbles, round_to_e2m1, round_up
+from cutlass_plans.weights import (
+    FP4_GROUP,
+    ceil_div,
+    encode_e2m1,
+    join_nibbles,
+    round_to_e2m1,
+    round_up,
+    swizzle,
+    swizzled_bytes,
+)
 from mirgemm.model.kernels.blocks import multiple, row_block, row_warps
 from mirgemm.model.kernels.dispatch import with_reference
 from mirgemm.model.kernels.rows import Norm, normalized
@@ -21,6 +30,7 @@ class InputForm:
     order: Tensor | None = None  # int32 [K]: the weight's column k multiplies x[order[k]]
     fp4: str | None = None  # "nvfp4" or "mxfp4", to quantize the input
     scale: Tensor | None = None  # float32 [1]: NVFP4's static input scale g, unused without `fp4`
+    codes: bool = False  # the GEMM takes FP4 codes and scales, from `quantize`, and not their products in BF16
 
     @property
     def is_plain(self) -> bool:
@@ -30,7 +40,7 @@ class InputForm:
 PLAIN = InputForm()
 
 
-def _prepare_definition(
+def _prepare_reference(
     x: Tensor, norm: Norm | None, form: InputForm = PLAIN, rows: Tensor | None = None, experts: Tensor | None = None
 ) -> Tensor:
     x = _arranged(x if rows is None else x[rows], norm, form, experts)
@@ -40,13 +50,13 @@ def _prepare_definition(
     return (values * scales[..., None]).flatten(1).bfloat16()
 
 
-@with_reference(_prepare_definition)
+@with_reference(_prepare_reference)
 def prepare(
     x: Tensor, norm: Norm | None, form: InputForm = PLAIN, rows: Tensor | None = None, experts: Tensor | None = None
 ) -> Tensor:
     """norm(x[rows]) in `form`, as BF16. `experts` names each row's expert.
 
-    A quantized input is widened again, to code * block scale, which is exact. The product must still be scaled by g.
+    A quantized input is dequantized again, to code * block scale, which is exact. The GEMM must still be scaled by g.
     """
     count, width = x.shape[0] if rows is None else rows.shape[0], x.shape[1]
     out = x.new_empty(count, width)
@@ -54,22 +64,23 @@ def prepare(
     return out
 
 
-def _quantize_definition(x: Tensor, norm: Norm | None, form: InputForm) -> tuple[Tensor, Tensor]:
+def _quantize_reference(x: Tensor, norm: Norm | None, form: InputForm) -> QuantizedInput:
+    assert form.fp4 is not None
     values, scales = _quantized(_arranged(x, norm, form, None), form, None)
     codes = encode_e2m1(values.abs(), values.signbit()).flatten(1)
     scale_type = torch.float8_e4m3fn if form.fp4 == "nvfp4" else torch.float8_e8m0fnu
-    return join_nibbles(codes), swizzle(scales.to(scale_type).view(torch.uint8))
+    return QuantizedInput(form.fp4, join_nibbles(codes), swizzle(scales.to(scale_type).view(torch.uint8)))
 
 
-@with_reference(_quantize_definition)
-def quantize(x: Tensor, norm: Norm | None, form: InputForm) -> tuple[Tensor, Tensor]:
-    """norm(x) as a block-scaled product reads it: codes, uint8 [rows, K / 2], and the bytes of the swizzled scales."""
+@with_reference(_quantize_reference)
+def quantize(x: Tensor, norm: Norm | None, form: InputForm) -> QuantizedInput:
+    """norm(x) in `form`, as FP4 codes and their scales."""
     assert form.fp4 is not None
     count, width = x.shape
     codes = x.new_empty(count, width // 2, dtype=torch.uint8)
     scales = codes.new_empty(swizzled_bytes(count, width // FP4_GROUP[form.fp4]))
     _launch(codes, scales, round_up(count, 128), x, norm, form, None, None)
-    return codes, scales
+    return QuantizedInput(form.fp4, codes, scales)
 
 
 def input_kernel(

@@ -8,65 +8,63 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cutlass_plans.gemm.stock.block_scaled_weight import BlockScaledWeight
 from cutlass_plans.weights import LAYOUT_VERSION, Encoding, Form, Gate, PackedWeight
 
 from ..kernels.inputs import InputForm
-from .product import Product
+from .gemm import Gemm
 from .projection import Projection
 
 VERSION = f"1.{LAYOUT_VERSION}"  # of this file's spelling, and of the packed tensors
-OPERANDS = ("codes", "scales", "column_scale", "bias", "order", "input_scale")  # of each product
+OPERANDS = ("codes", "scales", "column_scale", "bias", "order", "input_scale")  # of each GEMM
 
 # Floats are kept as integers, which `module.half()` and its like leave alone.
 _AS_INTEGER = {torch.bfloat16: torch.int16, torch.float32: torch.int32}
 
 
 def flatten(projection: Projection) -> tuple[list[Tensor | None], str]:
-    """Views of the tensors, and the layout that says what they mean."""
-    products = [
+    """Views of the tensors, and the layout that says what they mean. Saved state_dicts fix the layout's keys."""
+    gemms = [
         {
-            "encoding": product.weight.form.encoding,
-            "members": product.members,
-            "fp4_inputs": product.input.fp4,
-            "block_scaled": isinstance(product.weight, BlockScaledWeight),
+            "encoding": gemm.weight.form.encoding,
+            "members": gemm.shards,
+            "fp4_inputs": gemm.input.fp4,
+            "block_scaled": gemm.weight.form.block_scaled,
         }
-        for product in projection.products
+        for gemm in projection.gemms
     ]
     sizes = {"in_features": projection.in_features, "widths": projection.widths}
-    layout = json.dumps({"version": VERSION, **sizes, "gate": projection.gate, "products": products})
+    layout = json.dumps({"version": VERSION, **sizes, "gate": projection.gate, "products": gemms})
     return [
         t if t is None or t.dtype not in _AS_INTEGER else t.view(_AS_INTEGER[t.dtype]) for t in projection.tensors
     ], layout
 
 
 def unflatten(operands: Sequence[Tensor | None], layout: str, deterministic: bool) -> Projection:
-    parsed, products = _parsed(layout), []
+    parsed, gemms = _parsed(layout), []
     gate = parsed["gate"] and Gate(*parsed["gate"])
-    for index, (product, width) in enumerate(zip(parsed["products"], _product_widths(layout), strict=True)):
+    for index, (gemm, width) in enumerate(zip(parsed["products"], _gemm_widths(layout), strict=True)):
         own: Sequence[Any] = operands[index * len(OPERANDS) : (index + 1) * len(OPERANDS)]
         codes, scales, column_scale, bias, order, input_scale = own
         column_scale, bias, input_scale = (
             t if t is None else t.view(torch.float32) for t in (column_scale, bias, input_scale)
         )
-        form = Form(Encoding(*product["encoding"]), parsed["in_features"], width, gate if _is_fused(layout) else None)
+        fused, block_scaled = gate if _is_fused(layout) else None, gemm["block_scaled"]
+        form = Form(Encoding(*gemm["encoding"]), parsed["in_features"], width, fused, block_scaled=block_scaled)
         codes = codes.view(torch.bfloat16) if form.encoding.format == "bf16" else codes
-        kind: Any = BlockScaledWeight if product["block_scaled"] else PackedWeight
-        weight = kind(form, codes, scales, column_scale, bias)
-        products.append(
-            Product(weight, InputForm(order, product["fp4_inputs"], input_scale), tuple(product["members"]))
-        )
-    return Projection(tuple(products), tuple(parsed["widths"]), gate, deterministic)
+        weight = PackedWeight(form, codes, scales, column_scale, bias)
+        input = InputForm(order, gemm["fp4_inputs"], input_scale, block_scaled)
+        gemms.append(Gemm(weight, input, tuple(gemm["members"])))
+    return Projection(tuple(gemms), tuple(parsed["widths"]), gate, deterministic)
 
 
 def result_widths(layout: str) -> list[int]:
-    """One for a gated pair, else one for each product."""
-    return _parsed(layout)["widths"][:1] if _parsed(layout)["gate"] else _product_widths(layout)
+    """One for a gated pair, else one for each GEMM."""
+    return _parsed(layout)["widths"][:1] if _parsed(layout)["gate"] else _gemm_widths(layout)
 
 
-def _product_widths(layout: str) -> list[int]:
-    widths, products = _parsed(layout)["widths"], _parsed(layout)["products"]
-    return widths[:1] if _is_fused(layout) else [sum(widths[member] for member in p["members"]) for p in products]
+def _gemm_widths(layout: str) -> list[int]:
+    widths, gemms = _parsed(layout)["widths"], _parsed(layout)["products"]
+    return widths[:1] if _is_fused(layout) else [sum(widths[member] for member in p["members"]) for p in gemms]
 
 
 def _is_fused(layout: str) -> bool:

@@ -55,7 +55,7 @@ class ProjectionPack(PackedModule):
             if not eps >= 0:
                 raise ValueError(f"eps is {eps}; expected 0 or more")
             norm_weight = norm_weight.detach()
-        return split(self._results(x, norm_weight, eps), self._members, self._widths)
+        return split(self._results(x, norm_weight, eps), self._shards, self._widths)
 
 
 class SwiGLU(PackedModule):

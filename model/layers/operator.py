@@ -21,7 +21,7 @@ def projection_of(operands: Sequence[Tensor | None], layout: str, deterministic:
 
 
 def project(projection: Projection, x: Tensor, norm_weight: Tensor | None, eps: float) -> list[Tensor]:
-    """For x of [tokens, K] in any float type: a gated pair's result, or each product's, in that type."""
+    """For x of [tokens, K] in any float type: a gated pair's result, or each GEMM's, in that type."""
     norm = None
     if norm_weight is not None:
         weight = norm_weight.float().contiguous()

@@ -1,6 +1,6 @@
 """What the public modules share: a projection whose tensors are buffers, so that it moves, saves and compiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,12 +9,13 @@ from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
+from cutlass_plans.gemm import gemm_kernels
 from cutlass_plans.runtime.launch import preload
 from cutlass_plans.weights import FP4_GROUP, Gate, Weight
 
 from ..choices import ACTIVATIONS, checked_choice, has_fp4_cores, target_of
 from ..errors import ActivationsError
-from .building import Member, build_projection, finish_writes, has_input_scale
+from .building import FusedShard, build_projection, finish_writes, has_input_scale
 from .flat import OPERANDS, flatten
 from .operator import project, projection_of
 from .projection import Projection
@@ -34,14 +35,14 @@ class PackedModule(torch.nn.Module):
         super().__init__()
         self.activations = checked_choice("activations", activations, ACTIVATIONS)
         self.deterministic = bool(deterministic)
-        projection = build_projection(_members(weights, biases, self.activations == "fp4"), gate)
+        projection = build_projection(_fused_shards(weights, biases, self.activations), gate)
         self.in_features, self._widths = projection.in_features, projection.widths
-        self._names = [f"{name}_{index}" for index in range(len(projection.products)) for name in OPERANDS]
-        self._members = [product.members for product in projection.products]
+        self._names = [f"{name}_{index}" for index in range(len(projection.gemms)) for name in OPERANDS]
+        self._shards = [gemm.shards for gemm in projection.gemms]
         self._place(projection)
 
     def extra_repr(self) -> str:
-        formats = "+".join(product.weight.form.encoding.name for product in self._projection.products)
+        formats = "+".join(gemm.weight.form.encoding.name for gemm in self._projection.gemms)
         flags = (
             f", activations={self.activations}" * (self.activations != "auto") + ", deterministic" * self.deterministic
         )
@@ -73,21 +74,21 @@ class PackedModule(torch.nn.Module):
 
     def _place(self, projection: Projection) -> None:
         """Takes the activations and the layout that suit the projection's device, and its tensors as buffers."""
-        device = projection.products[0].weight.codes.device
+        device = projection.gemms[0].weight.codes.device
         arch = target_of(device)
         automatic = self.activations == "auto" and has_fp4_cores(arch)
-        products = tuple(
+        gemms = tuple(
             p.with_activations(
                 p.input.fp4 is not None if self.activations == "fp4" else automatic and p.input.scale is not None, arch
             )
-            for p in projection.products
+            for p in projection.gemms
         )
-        operands, self._layout = flatten(replace(projection, products=products))
+        operands, self._layout = flatten(replace(projection, gemms=gemms))
         for name, operand in zip(self._names, operands, strict=True):
             self.register_buffer(name, operand)
         self._refresh()
         if arch:  # now, so that no later token count waits for a compiler
-            preload(kernel for product in products for kernel in product.kernels(arch, self.deterministic))
+            preload(kernel for gemm in gemms for kernel in gemm_kernels(gemm.weight.form, arch, self.deterministic))
 
     def _refresh(self) -> None:
         self._codes = self._buffers["codes_0"]
@@ -142,7 +143,9 @@ class PackedModule(torch.nn.Module):
         self._refresh()
 
 
-def _members(given: Sequence[Weight | Tensor], biases: Sequence[Tensor | None] | None, fp4: bool) -> list[Member]:
+def _fused_shards(
+    given: Sequence[Weight | Tensor], biases: Sequence[Tensor | None] | None, activations: str
+) -> list[FusedShard]:
     if not all(isinstance(weight, Weight | Tensor) for weight in given):
         raise ValueError(f"the weights are {[type(weight).__name__ for weight in given]}; expected Weights or tensors")
     weights = [weight if isinstance(weight, Weight) else Weight.dense(weight) for weight in given]
@@ -151,9 +154,14 @@ def _members(given: Sequence[Weight | Tensor], biases: Sequence[Tensor | None] |
     biases = [None] * len(weights) if biases is None else biases
     if len(biases) != len(weights):
         raise ValueError(f"there are {len(biases)} biases; expected one, or None, for each of {len(weights)} weights")
-    if fp4:
+    fp4: Collection[str] = ()  # the formats whose inputs are quantized
+    if activations == "fp4":
         _check_fp4(weights)
-    return [Member([w], [b], fp4 and w.format in FP4_GROUP) for w, b in zip(weights, biases, strict=True)]
+        fp4 = FP4_GROUP
+    elif activations == "auto" and has_fp4_cores(target_of(weights[0].device)):
+        scales = {w.input_scale if has_input_scale(w) else None for w in weights if w.format == "nvfp4"}
+        fp4 = ["nvfp4"] if len(scales) == 1 and None not in scales else []  # as `_place` would, without repacking
+    return [FusedShard([w], [b], w.format in fp4) for w, b in zip(weights, biases, strict=True)]
 
 
 def _check_fp4(weights: Sequence[Weight]) -> None:

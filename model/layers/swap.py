@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from cutlass_plans.weights import FORMATS, FP4_GROUP, INT4_GROUPS, Weight
+from cutlass_plans.weights import FP4_GROUP, INT4_GROUPS, QUANTIZABLE, Weight
 from cutlass_plans.weights import quantize as quantized
 
 from ..checkpoint.reader import matches
@@ -37,7 +37,7 @@ def swap_linears(
     hold, which become BF16. Layers that `ignore` matches (names, globs or `re:` patterns) are left as they are, and so
     are those that share their weight with an embedding.
     """
-    format = None if quantize is None else checked_choice("quantize", quantize, FORMATS)
+    format = None if quantize is None else checked_choice("quantize", quantize, QUANTIZABLE)
     patterns = [ignore] if isinstance(ignore, str) else ignore
     tied = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     places: dict[torch.nn.Module, list[str]] = {}

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from cutlass_plans import Card, Choice, PackedWeight, PlanError, Spec, candidates, make_plan, matmul, pack
-from cutlass_plans.gemm import gemm_kernels
-from cutlass_plans.gemm.stock.kernel import StockKernel
+from cutlass_plans.gemm import StockKernel, gemm_kernels
 from cutlass_plans.runtime.launch import device_arch, preload
 from cutlass_plans.weights import Encoding
 from mirgemm.profiling.errors import WrongResult

@@ -1,7 +1,7 @@
 """The least that a workload must read and multiply, from the model's description."""
 
 from mirgemm.model.architectures import Description, parts
-from mirgemm.model.options import Treatment
+from mirgemm.model.schemes import Schemes
 from mirgemm.profiling.results import Machine
 from mirgemm.profiling.whole_model.subject import Subject
 from mirgemm.profiling.workloads import Workload
@@ -16,12 +16,12 @@ def kv_bytes(description: Description, batch: int, context: float) -> int:
 def limit(subject: Subject, workload: Workload, context: float, machine: Machine) -> float:
     """Tokens a second on the roofline. `context` is a sequence's mean length while it is decoded."""
     checkpoint, decoding = subject.checkpoint, workload.phase == "decode"
-    description, treatment = checkpoint.description, Treatment(checkpoint, subject.options, None)
+    description, schemes = checkpoint.description, Schemes(checkpoint, subject.options, None)
     tokens = workload.batch * (1 if decoding else workload.prompt)
 
     def bytes_of(matrix: parts.Matrix) -> float:
         n, k = matrix.shape
-        return n * k * treatment.storages(matrix)[0].encoding.bytes_per_weight
+        return n * k * schemes.in_memory(matrix).encoding.bytes_per_weight
 
     nbytes = bytes_of(checkpoint.head) + (kv_bytes(description, workload.batch, context) if decoding else 0)
     multiplications = float(workload.batch * description.vocab_size * description.hidden_size)

@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 import torch
 from tokenizers import Tokenizer
 
-from cutlass_plans.weights import FORMATS
+from cutlass_plans.weights import QUANTIZABLE
 from mirgemm.llm import LLM
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.export import export
@@ -41,5 +41,5 @@ def run(args: argparse.Namespace) -> None:
     source = args.text or f"the language reference of Python {platform.python_version()}"
     print(f"{args.model}, {args.windows} x {length} tokens of {source}\nformat  by maximum  by least error")
     print(f"bf16    {perplexity(args.model):10.2f}", flush=True)
-    for format in FORMATS:
+    for format in QUANTIZABLE:
         print(f"{format:7} {quantized(format, False):10.2f} {quantized(format, True):15.2f}", flush=True)

@@ -6,7 +6,6 @@ from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 from functools import cache
 
 import torch
-from torch import Tensor
 
 from ...errors import PlanError
 from ...runtime.launch import on_device
@@ -25,27 +24,6 @@ class Problem(ctypes.Structure):
         *((name, c_int64) for name in _STRIDES),
         *((name, c_int) for name in _COUNTS),
     )
-
-    @classmethod
-    def of(
-        cls, x: Tensor, weight: Tensor, out: Tensor, in_features: int, accumulate: bool, **operands: Tensor | None
-    ) -> "Problem":
-        """`x` and `weight` are BF16, or bytes of two FP4 codes. `operands` are the scales and the bias."""
-        if any(tensor.stride(1) != 1 or tensor.data_ptr() % 16 for tensor in (x, weight, out)):
-            raise ValueError("a stock kernel needs operands with contiguous rows, aligned to 16 bytes")
-        per_element = 2 if x.dtype == torch.uint8 else 1
-        operands |= {"x": x, "weight": weight, "out": out, "residual": out if accumulate else None}
-        return cls(
-            **{name: tensor.data_ptr() for name, tensor in operands.items() if tensor is not None},
-            x_stride=x.stride(0) * per_element,
-            weight_stride=weight.stride(0) * per_element,
-            residual_stride=out.stride(0),
-            out_stride=out.stride(0),
-            tokens=len(x),
-            out_features=out.shape[1],
-            in_features=in_features,
-            swizzle=1,
-        )
 
 
 class Resources(ctypes.Structure):

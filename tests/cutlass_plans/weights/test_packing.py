@@ -14,7 +14,7 @@ QUANTIZED = [encoding for encoding in ENCODINGS if encoding.format != "bf16"]
 
 def values(packed):
     scale = 1 if packed.column_scale is None else packed.column_scale[:, None].double()
-    return packed.widened().double() * scale
+    return packed.dequantized().double() * scale
 
 
 def bf16_pair(bits):

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cutlass_plans.weights.quantization import FORMATS, encode_e2m1, quantize, round_to_e2m1
+from cutlass_plans.weights.quantization import QUANTIZABLE, encode_e2m1, quantize, round_to_e2m1
 from cutlass_plans.weights.weight import E2M1, decode_e2m1
 
 
@@ -20,7 +20,7 @@ def test_e2m1_rounds_to_nearest_and_ties_to_even(values):
     assert torch.equal(decode_e2m1(codes), -rounded)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", QUANTIZABLE)
 @pytest.mark.parametrize("size", [1e-20, 0.05, 1e20])
 def test_the_search_makes_no_block_worse_and_the_whole_better(device, format, size):
     dense = (torch.randn(300, 512, device=device) * size).bfloat16()
@@ -29,7 +29,7 @@ def test_the_search_makes_no_block_worse_and_the_whole_better(device, format, si
     assert searched.norm() < 0.99 * plain.norm() < 0.125 * dense.double().norm()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", QUANTIZABLE)
 @given(seed=st.integers(0, 999), n=st.integers(1, 9), blocks=st.integers(1, 5))
 def test_what_a_format_holds_exactly_is_kept(format, seed, n, blocks):
     torch.manual_seed(seed)
@@ -39,7 +39,7 @@ def test_what_a_format_holds_exactly_is_kept(format, seed, n, blocks):
     assert torch.equal(quantize(dense, format).dequantize(), dense)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", QUANTIZABLE)
 def test_zeros_stay_zeros(format):
     assert not quantize(torch.zeros(2, 64), format).dequantize().any()
 

@@ -145,7 +145,7 @@ def test_tied_embeddings_are_in_memory_once(copy, kept):
     sample.assert_right()
     decoder = sample.load()
     assert decoder.weight_bytes == size
-    assert decoder.head.products[0].weight.codes.data_ptr() == decoder.embedding.data_ptr()
+    assert decoder.head.gemms[0].weight.codes.data_ptr() == decoder.embedding.data_ptr()
 
 
 def test_a_stored_head_that_differs_is_believed(copy):
@@ -195,7 +195,7 @@ def test_ignore_lists_without_the_tensors(copy, pattern):
         config["quantization_config"]["ignore"].append(pattern)
     checkpoint = Checkpoint.open(sample.path, weights=False)
     first, last = checkpoint.products[0][0], checkpoint.products[-3][0]
-    assert [checkpoint.storages(matrix)[0].encoding.format for matrix in (first, last)] == ["bf16", "int4"]
+    assert [checkpoint.schemes(matrix)[0].encoding.format for matrix in (first, last)] == ["bf16", "int4"]
 
 
 @given(

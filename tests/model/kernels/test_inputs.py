@@ -2,7 +2,7 @@ import pytest
 import torch
 from model_support import Q, Sample, error
 
-from cutlass_plans.gemm.stock.scale_layout import unswizzle
+from cutlass_plans.weights.block_scaled import unswizzle
 from cutlass_plans.weights.weight import FP4_GROUP, split_nibbles
 from mirgemm.model.kernels.inputs import InputForm, prepare, quantize
 from mirgemm.model.kernels.rows import Norm
@@ -42,7 +42,7 @@ def test_each_expert_has_its_own_order_and_input_scale(device):
 
 
 @pytest.mark.parametrize("fp4", FP4_GROUP)
-def test_quantized_and_widened_inputs_are_exact(device, fp4):
+def test_quantized_and_dequantized_inputs_are_exact(device, fp4):
     x, form = rows_of(5, device), form_of(fp4, device)
     got = prepare(x, None, form)
     assert torch.equal(got, prepare.reference(x, None, form))
@@ -63,11 +63,11 @@ def test_fused_norm_and_quantization_over_several_tiles_of_scales(fp4, count):
 
 def check_fused(device, fp4, count):
     x, form, norm = rows_of(count, device), form_of(fp4, device), Norm(torch.rand(WIDTH).to(device) + 0.5, 1e-5)
-    assert all(map(torch.equal, quantize(x, None, form), quantize.reference(x, None, form)))  # padding included
+    assert all(map(torch.equal, quantize(x, None, form)[1:], quantize.reference(x, None, form)[1:]))  # padding included
 
     # The norm's sum, in float32, may round a rare tie the other way.
-    codes, scales = quantize(x, norm, form)
-    want_codes, want_scales = quantize.reference(x, norm, form)
+    _, codes, scales = quantize(x, norm, form)
+    _, want_codes, want_scales = quantize.reference(x, norm, form)
     assert (split_nibbles(codes) != split_nibbles(want_codes)).float().mean() < 1e-4
     assert (scales != want_scales).float().mean() < 1e-4
     assert unswizzle(scales, count, WIDTH // FP4_GROUP[fp4])[:, 4:].any()

@@ -13,7 +13,7 @@ from cutlass_plans.gemm.reference import apply_gate
 from mirgemm.model.architectures import Routing
 from mirgemm.model.kernels.inputs import prepare
 from mirgemm.model.kernels.rows import Norm
-from mirgemm.model.layers.building import Member, build_projection
+from mirgemm.model.layers.building import FusedShard, build_projection
 from mirgemm.model.layers.feed_forward import Experts
 
 GATE = Gate.clamped()
@@ -32,14 +32,16 @@ def act_order(size, device):
 class Layer:
     def __init__(self, experts, size, device, make=random_mxfp4):
         def member():
-            return Member([make(size, device) for _ in range(experts)], torch.randn(experts, size, device=device) * 0.1)
+            return FusedShard(
+                [make(size, device) for _ in range(experts)], torch.randn(experts, size, device=device) * 0.1
+            )
 
         self.size, self.device, self.gate, self.up, self.down = size, device, member(), member(), member()
         self.router = Weight.dense(torch.randn(experts, size, device=device) * size**-0.5)
         self.layer = Experts(
             Norm(torch.rand(size, device=device) + 0.5, 1e-5),
             Routing(experts, 4, True, "router"),
-            build_projection([Member([self.router], [None])]),
+            build_projection([FusedShard([self.router], [None])]),
             build_projection([self.gate, self.up], GATE, stacked=True),
             build_projection([self.down], stacked=True),
         )
@@ -47,7 +49,7 @@ class Layer:
     def check(self, tokens, favourites=()):
         bias = torch.zeros(self.layer.routing.experts, device=self.device)
         bias[list(favourites)] = 100
-        layer = replace(self.layer, router=build_projection([Member([self.router], [bias])]))
+        layer = replace(self.layer, router=build_projection([FusedShard([self.router], [bias])]))
         hidden = (torch.randn(tokens, self.size, device=self.device) * 0.1).bfloat16()
         x = prepare(hidden, layer.norm)
         logits = layer.router(x, dtype=torch.float32)  # the layer's own, or a near tie would choose another expert

@@ -10,9 +10,8 @@ from torch.nn.functional import rms_norm, silu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_plans import Weight, quantize
-from cutlass_plans.gemm.stock.block_scaled_weight import BlockScaledWeight
-from mirgemm.model.layers import Linear, ProjectionPack, SwiGLU, product
-from mirgemm.model.layers.building import Member, build_projection
+from mirgemm.model.layers import Linear, ProjectionPack, SwiGLU, gemm
+from mirgemm.model.layers.building import FusedShard, build_projection
 from mirgemm.model.layers.flat import flatten, unflatten
 from mirgemm.model.loading import load_weight
 
@@ -36,14 +35,14 @@ def calibrated(n, scale=0.01):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the operations that products have run."""
+    """The names of the operations that gemms have run."""
     seen = []
 
     def recorded(name, operation):
         return lambda *arguments, **keywords: seen.append(name) or operation(*arguments, **keywords)
 
     for name in ("matmul", "prepare"):
-        monkeypatch.setattr(product, name, recorded(name, getattr(product, name)))
+        monkeypatch.setattr(gemm, name, recorded(name, getattr(gemm, name)))
     return seen
 
 
@@ -88,13 +87,13 @@ def test_a_pack_norms_once_and_launches_once_for_each_format(device, launches):
 
 
 @pytest.mark.parametrize(
-    ("formats", "products"), [(["nvfp4", "nvfp4"], 1), (["nvfp4", "bf16"], 2), (["act-order", "act-order"], 2)]
+    ("formats", "gemms"), [(["nvfp4", "nvfp4"], 1), (["nvfp4", "bf16"], 2), (["act-order", "act-order"], 2)]
 )
-def test_swiglu(device, launches, formats, products):
+def test_swiglu(device, launches, formats, gemms):
     gate, up = (weight(52, format) for format in formats)
     x = torch.randn(7, K).bfloat16()
     assert error(SwiGLU(gate, up).to(device)(x.to(device)), silu(exact(x, gate)) * exact(x, up)) < 2 * TOLERANCE
-    assert launches.count("matmul") == products
+    assert launches.count("matmul") == gemms
 
 
 def test_weights_in_the_same_act_order_share_a_launch(launches):
@@ -105,21 +104,21 @@ def test_weights_in_the_same_act_order_share_a_launch(launches):
 
 
 @pytest.mark.parametrize("name", ["qwen3-nvfp4-ct", "llama-nvfp4-modelopt"])
-def test_fp4_activations_match_the_producer(device, name):
+def test_fp4_activations_match_the_quantizer(device, name):
     sample = Sample(name)
     layer = Linear(load_weight(sample.path, Q), activations="fp4").to(device)
     assert error(layer(sample.expected["probe_input"].to(device)), sample.expected["probe_output"]) < 0.03
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
-def test_on_blackwell_fp4_products_are_block_scaled_and_give_the_same_numbers(format):
-    members = [Member([calibrated(n) if format == "nvfp4" else weight(n, format)], [None], True) for n in (64, 16)]
+def test_on_blackwell_fp4_gemms_are_block_scaled_and_give_the_same_numbers(format):
+    members = [FusedShard([calibrated(n) if format == "nvfp4" else weight(n, format)], [None], True) for n in (64, 16)]
     hopper, x = build_projection(members), torch.randn(5, K).bfloat16()
-    blackwell = replace(hopper, products=(hopper.products[0].with_activations(True, "sm_100a"),))
-    assert isinstance(blackwell.products[0].weight, BlockScaledWeight)
+    blackwell = replace(hopper, gemms=(hopper.gemms[0].with_activations(True, "sm_100a"),))
+    assert blackwell.gemms[0].weight.form.block_scaled
     assert error(unflatten(*flatten(blackwell), False)(x), hopper(x)) < 1e-3
 
-    plain = replace(hopper, products=(blackwell.products[0].with_activations(False, "sm_90a"),))
+    plain = replace(hopper, gemms=(blackwell.gemms[0].with_activations(False, "sm_90a"),))
     assert error(plain.each(x)[1], exact(x, members[1].weights[0])) < TOLERANCE < error(hopper(x), plain(x))
 
 

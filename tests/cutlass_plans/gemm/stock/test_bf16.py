@@ -4,6 +4,7 @@ import torch
 from cutlass_plans import Card, Spec, candidates, make_plan
 from cutlass_plans.gemm.reference import reference_matmul
 from cutlass_plans.gemm.stock import bf16
+from cutlass_plans.gemm.stock.launch import problem
 from cutlass_plans.gemm.stock.library import load_library
 from cutlass_plans.runtime.store import fetch
 from cutlass_plans.runtime.targets import REGISTERS_PER_BLOCK, TARGETS
@@ -34,7 +35,7 @@ def test_it_compiles_to_wgmma_with_no_spills_and_fits_the_card():
     assert library.resources().shared_bytes <= TARGETS["sm_90a"].shared_bytes
     for n, k in [(8, 8), (304, 576), (301, 576), (304, 580)]:
         x, packed, out = operands(3, n, k)
-        assert library.accepts(bf16.problem(x, packed, out)) == bf16.fits(packed.form, torch.bfloat16)
+        assert library.accepts(problem(x, packed, out)) == bf16.fits(packed.form, torch.bfloat16)
 
 
 def test_it_is_not_offered_for_what_it_cannot_do():

@@ -6,6 +6,7 @@ A kernel takes a minute to compile: one for each target is checked, and all of t
 import os
 import re
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,19 +14,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 from triton_interpreter import interpreted
 
-from cutlass_plans.gemm.reference import apply_gate
+from cutlass_plans import Card, Plan, Spec, candidates, matmul
+from cutlass_plans.gemm import QuantizedInput, fits_fp4_cores, gemm_kernels
+from cutlass_plans.gemm.reference import reference_matmul
 from cutlass_plans.gemm.stock import block_scaled
-from cutlass_plans.gemm.stock.block_scaled import BlockScaledWeight
+from cutlass_plans.gemm.stock.epilogue import SeparateEpilogue
+from cutlass_plans.gemm.stock.launch import problem
 from cutlass_plans.gemm.stock.library import load_library
-from cutlass_plans.gemm.stock.scale_layout import swizzle
 from cutlass_plans.runtime.store import fetch
 from cutlass_plans.runtime.targets import REGISTERS_PER_BLOCK, TARGETS
-from cutlass_plans.weights.encoding import Encoding, Gate
-from cutlass_plans.weights.packing import Form, pack, pack_gated
-from cutlass_plans.weights.weight import FP4_GROUP, Weight, decode_e2m1, split_nibbles
+from cutlass_plans.weights import FP4_GROUP, Encoding, Form, Gate, PackedWeight, pack, pack_gated, repack, swizzle
+from cutlass_plans.weights.samples import random_packed
+from cutlass_plans.weights.weight import Weight, decode_e2m1, split_nibbles
 
-ALL = [kernel for arch in ("sm_100a", "sm_120a") for f in FP4_GROUP for kernel in block_scaled.products(f, arch)]
-FEW = [block_scaled.products("nvfp4", "sm_100a")[-1], block_scaled.products("mxfp4", "sm_120a")[0]]
+
+def form_of(format, k=64, n=64, gate=None):
+    return Form(Encoding(format), k, n, gate, block_scaled=True)
+
+
+ARCHS = [arch for arch in TARGETS if fits_fp4_cores(form_of("nvfp4"), arch)]
+ALL = [kernel for arch in ARCHS for format in FP4_GROUP for kernel in block_scaled.gemms(form_of(format), arch)]
+FEW = [block_scaled.gemms(form_of("nvfp4"), "sm_100a")[-1], block_scaled.gemms(form_of("mxfp4"), "sm_120a")[0]]
 
 
 def random_fp4(format, rows, k, **fields):
@@ -36,7 +45,7 @@ def random_fp4(format, rows, k, **fields):
 
 
 def as_input(x):
-    return x.codes, swizzle(x.scales.view(torch.uint8))
+    return QuantizedInput(x.format, x.codes, swizzle(x.scales.view(torch.uint8)))
 
 
 def error(got, want):
@@ -66,15 +75,15 @@ def prove_layouts(kernel):
     """Reading our bytes at the offsets that CUTLASS's layout types give yields the right values."""
     for tokens, n, k in [(1, 8, 32), (300, 264, 352)]:
         x, w = random_fp4(kernel.format, tokens, k), random_fp4(kernel.format, n, k)
-        (codes, scales), weight = as_input(x), BlockScaledWeight.of(pack(w))
-        problem = block_scaled.problem(codes, scales, weight, torch.empty(tokens, n, dtype=torch.bfloat16))
+        weight = pack(w, block_scaled=True)
+        arguments = problem(as_input(x), weight, torch.empty(tokens, n, dtype=torch.bfloat16))
         scale_type = torch.float8_e4m3fn if kernel.format == "nvfp4" else torch.float8_e8m0fnu
         for operand, first, (codes, scales), factor in [
-            (x, 0, as_input(x), 1),
+            (x, 0, as_input(x)[1:], 1),
             (w, 2, weight.tensors[:2], weight.column_scale[:n, None]),
         ]:
             locate, rows = load_library(kernel).locate, range(operand.shape[0])
-            offsets = torch.tensor([[locate(problem, row, column) for column in range(k)] for row in rows])
+            offsets = torch.tensor([[locate(arguments, row, column) for column in range(k)] for row in rows])
             values = decode_e2m1(split_nibbles(codes.flatten()))[offsets[..., first]]
             values *= scales[offsets[..., first + 1]].view(scale_type).float()
             assert torch.equal(values * factor, operand.dequantize())
@@ -83,13 +92,13 @@ def prove_layouts(kernel):
 def prove_arguments(kernel):
     library = load_library(kernel)
     for n, k in [(8, 32), (576, 1536), (2880, 2880), (4096, 14336), (64, 96), (301, 64)]:
-        form = Form(Encoding(kernel.format), k, n)
+        form = form_of(kernel.format, k, n)
         anything = torch.empty(16)
-        weight = BlockScaledWeight(form, torch.empty(form.rows, k // 2, dtype=torch.uint8), *[anything] * 3)
+        weight = PackedWeight(form, torch.empty(form.rows, k // 2, dtype=torch.uint8), *[anything] * 3)
         for tokens, accumulate in [(1, False), (129, True), (8192, False)]:
             codes, out = torch.empty(tokens, k // 2, dtype=torch.uint8), torch.empty(tokens, n, dtype=torch.bfloat16)
-            problem = block_scaled.problem(codes, anything, weight, out, accumulate)
-            assert library.accepts(problem) == block_scaled.fits(form, kernel.arch), (tokens, n, k)
+            arguments = problem(QuantizedInput(kernel.format, codes, anything), weight, out, accumulate)
+            assert library.accepts(arguments) == fits_fp4_cores(form, kernel.arch), (tokens, n, k)
 
 
 @pytest.mark.parametrize(
@@ -111,64 +120,81 @@ def test_a_weight_keeps_its_values_there_and_back(format, n, blocks):
         w.scales.view(torch.uint8).random_(0, 0x7F).bitwise_or_(torch.randint(2, w.scales.shape).byte() << 7)
     else:
         w.scales.random_(90, 160)
-    weight = BlockScaledWeight.of(pack(w))
+    weight = pack(w, block_scaled=True)
+    assert weight.codes.nbytes + weight.scales.nbytes == weight.form.nbytes
     assert format == "mxfp4" or weight.scales.max() < 0x7F  # the hardware's E4M3 has no sign
-    again = weight.packed()
-    assert again.form == weight.form
-    assert torch.equal((again.widened().float() * again.column_scale[:, None])[:n], w.dequantize())
+    for each, block_scaled_now in ((weight, True), (repack(weight, False), False), (repack(pack(w), True), True)):
+        assert each.form == weight.form._replace(block_scaled=block_scaled_now)
+        assert torch.equal((each.dequantized().float() * each.column_scale[:, None])[:n], w.dequantize())
 
 
 @pytest.mark.parametrize("format", FP4_GROUP)
-def test_the_product_keeps_each_projections_scale_and_bias_and_adds_the_residual(format):
+def test_the_gemm_keeps_each_projections_scale_and_bias_and_adds_the_residual(format):
     parts = [random_fp4(format, n, 96, row_scale=torch.tensor(scale)) for n, scale in ((24, 0.5), (16, 3.0))]
     x, bias, residual = random_fp4(format, 130, 96), torch.randn(24), torch.randn(130, 40).bfloat16()
-    weight = BlockScaledWeight.of(pack(parts, [bias, None]))
+    weight = pack(parts, [bias, None], block_scaled=True)
     want = x.dequantize().double() @ torch.cat([part.dequantize() for part in parts]).double().T
     want[:, :24] += bias
-    assert error(block_scaled.matmul(*as_input(x), weight), want) < 3e-3
+    assert error(matmul(as_input(x), weight), want) < 3e-3
     want += residual
-    assert block_scaled.matmul(*as_input(x), weight, residual=residual) is residual
+    assert matmul(as_input(x), weight, residual=residual) is residual
     assert error(residual, want) < 4e-3
 
 
 def test_a_gated_weight_gives_the_activation():
     x, gate, up = (random_fp4("nvfp4", rows, 64) for rows in (5, 24, 24))
     g, u = (x.dequantize().double() @ w.dequantize().double().T for w in (gate, up))
-    got = block_scaled.matmul(*as_input(x), BlockScaledWeight.of(pack_gated(gate, up)))
+    got = matmul(as_input(x), pack_gated(gate, up, block_scaled=True))
     assert error(got, torch.nn.functional.silu(g) * u) < 3e-3
 
 
-def test_operands_of_another_shape_are_refused_and_no_tokens_give_no_rows():
-    weight, (codes, scales) = (
-        BlockScaledWeight.of(pack(random_fp4("nvfp4", 8, 64))),
-        as_input(random_fp4("nvfp4", 3, 64)),
-    )
-    assert block_scaled.matmul(codes[:0], scales[:0], weight).shape == (0, 8)
-    with pytest.raises(ValueError, match=r"scales.*expected torch.uint8 \[512\]"):
-        block_scaled.matmul(codes, scales[:12], weight)
-    with pytest.raises(ValueError, match=r"codes.*expected torch.uint8 \[3, 32\]"):
-        block_scaled.matmul(codes[:, :16], scales, weight)
+def test_other_operands_are_refused_and_no_tokens_give_no_rows():
+    w, x = random_fp4("nvfp4", 8, 64), as_input(random_fp4("nvfp4", 3, 64))
+    weight = pack(w, block_scaled=True)
+    assert matmul(x._replace(codes=x.codes[:0]), weight).shape == (0, 8)
+    for operands, message in [
+        ((x._replace(scales=x.scales[:12]), weight), r"scales.*expected torch.uint8 \[512\]"),
+        ((x._replace(codes=x.codes[:, :16]), weight), r"codes.*expected torch.uint8 \[3, 32\]"),
+        ((x.dequantized(), weight), "in bf16; the weight is packed for nvfp4"),
+        ((x, pack(w)), "in nvfp4; the weight is packed for bf16"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            matmul(*operands)
 
 
-@pytest.mark.parametrize("gate", [Gate.SILU, Gate.GELU, Gate.clamped()])
-def test_the_gate_kernel_matches_its_definition(device, gate):
-    pairs = (torch.randn(3, 2 * 1032, device=device) * 5).bfloat16()
-    out = pairs.new_empty(3, 1032)
+@pytest.mark.parametrize(
+    ("gate", "dtype", "accumulate"),
+    [(Gate.SILU, torch.bfloat16, False), (Gate.clamped(), torch.float32, True), (None, torch.float32, False)],
+)
+def test_a_plan_finishes_the_sums_in_the_workspace_that_it_is_lent(device, gate, dtype, accumulate):
+    """The reference stands in for the GEMM, which no card at hand may have the cores for."""
+
+    def gemm(x, weight, sums, *_):
+        ungated = weight.form._replace(gate=None, out_features=sums.shape[1])
+        sums.copy_(reference_matmul(x, replace(weight, form=ungated)))
+
+    spec = Spec(3, form_of("nvfp4", 64, 1032, gate), dtype, accumulate, input_format="nvfp4")
+    x, weight = as_input(random_fp4("nvfp4", 3, 64).to(device)), random_packed(spec.form, device)
+    epilogue, out = SeparateEpilogue(spec), torch.randn(3, 1032, device=device).to(dtype)
+    plan = Plan(spec, candidates(spec, Card("sm_100a"))[0], weight.device, gemm, epilogue, epilogue.workspace_bytes)
+    want = reference_matmul(x, weight, dtype, out if accumulate else None)
+    with pytest.raises(ValueError, match=f"workspace.*{plan.workspace_bytes} bytes"):
+        plan.execute(x, weight, out)
     with interpreted() if device == "cpu" else nullcontext():
-        block_scaled.launch_gate(gate, pairs, out)
-    want = apply_gate(gate, *(half.flatten(1).float() for half in pairs.unflatten(1, (-1, 2, 8)).unbind(2)))
-    torch.testing.assert_close(out.float(), want, rtol=2**-7, atol=1e-5)
+        plan.execute(x, weight, out, workspace=out.new_empty(plan.workspace_bytes, dtype=torch.uint8))
+    assert error(out, want.cpu().double()) < 6e-3
 
 
-@given(st.sampled_from(["sm_100a", "sm_120a"]), st.integers(1, 20000), st.integers(1, 4000), st.booleans())
+@given(st.sampled_from(ARCHS), st.integers(1, 20000), st.integers(1, 4000), st.booleans())
 def test_selection_stays_among_the_listed_kernels(arch, tokens, eights, deterministic):
-    form = Form(Encoding("nvfp4"), 4096, 8 * eights)
-    listed = block_scaled.kernels(form, arch, deterministic)
-    assert block_scaled.select(tokens, form, arch, 148, deterministic) in listed
-    assert len(listed) == 1 or not deterministic
+    spec = Spec(tokens, form_of("nvfp4", 4096, 8 * eights), deterministic=deterministic, input_format="nvfp4")
+    found = [choice.tile for choice in candidates(spec, Card(arch, 148))]
+    assert found and set(found) <= set(gemm_kernels(spec.form, arch, deterministic))
+    assert len(found) == 1 or not deterministic
+    assert not candidates(spec, Card("sm_90a"))
 
 
 def test_tiles_grow_with_the_tokens():
-    form = Form(Encoding("nvfp4"), 4096, 4096)
-    chosen = [block_scaled.select(tokens, form, "sm_100a", 148) for tokens in (1, 8192)]
+    specs = [Spec(tokens, form_of("nvfp4", 4096, 4096), input_format="nvfp4") for tokens in (1, 8192)]
+    chosen = [candidates(spec, Card("sm_100a", 148))[0].tile for spec in specs]
     assert [(kernel.tile[1], kernel.cluster) for kernel in chosen] == [(64, 1), (128, 2)]

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cutlass_plans.gemm.stock.scale_layout import swizzle, swizzled_bytes, unswizzle
+from cutlass_plans.weights.block_scaled import swizzle, swizzled_bytes, unswizzle
 
 
 @given(st.integers(0, 300), st.integers(1, 20))

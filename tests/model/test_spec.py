@@ -6,15 +6,13 @@ from contextlib import contextmanager
 import pytest
 import torch
 from model_support import INDEX, ROOT, Session
+from triton_interpreter import interpreted
 
 from cutlass_plans.gemm.multiply import gemm_kernels
-from cutlass_plans.gemm.stock import block_scaled
-from cutlass_plans.runtime import triton_kernel
+from cutlass_plans.runtime import TritonFunction
 from mirgemm.model.checkpoint import Checkpoint
-from mirgemm.model.inventory import decoder_kernels, weight_bytes
-from mirgemm.model.layers import product
-from mirgemm.model.loading import Options, load_decoder
-from mirgemm.model.options import Treatment
+from mirgemm.model.layers import gemm
+from mirgemm.model.loading import Options, decoder_kernels, load_decoder, resolve
 
 CASES = [(name, {}) for name in INDEX] + [
     ("qwen3-nvfp4-ct", {"activations": "fp4"}),
@@ -32,18 +30,14 @@ def recording(monkeypatch, arch):
     """Takes the GPU's path through the layers, but only notes the binaries that it would launch."""
     launched = []
 
-    def noted(listing):
-        def multiply(x, *operands, out=None, residual=None, out_dtype=torch.bfloat16, deterministic, **_):
-            form = operands[-1].form
-            launched.append(listing(form, arch, deterministic))
-            return torch.empty(len(x), form.out_features, dtype=out_dtype) if residual is None else residual
+    def multiply(x, weight, *, residual, out_dtype, deterministic, **_):
+        launched.append(gemm_kernels(weight.form, arch, deterministic))
+        tokens = len(getattr(x, "codes", x))
+        return torch.empty(tokens, weight.form.out_features, dtype=out_dtype) if residual is None else residual
 
-        return multiply
-
-    with monkeypatch.context() as patch:
-        patch.setattr(triton_kernel, "_interpreter", lambda function, *_: launched.append([function.kernel(arch)]))
-        patch.setattr(product, "matmul", noted(gemm_kernels))
-        patch.setattr(block_scaled, "matmul", noted(block_scaled.kernels))
+    with interpreted(), monkeypatch.context() as patch:
+        patch.setattr(TritonFunction, "_run", lambda function, *_: launched.append([function.kernel(arch)]))
+        patch.setattr(gemm, "matmul", multiply)
         yield launched
 
 
@@ -69,8 +63,8 @@ def test_the_configs_alone_tell_every_binary_the_formats_and_the_memory(monkeypa
     decoder = load_decoder(checkpoint, options, "cpu")
     listed = set(decoder_kernels(checkpoint, options, "sm_90a"))
     assert launched_by(decoder, monkeypatch, "sm_90a") <= listed <= set(decoder_kernels(bare, options, "sm_90a"))
-    assert all(bare.storages(m) == checkpoint.storages(m) for matrices in checkpoint.products for m in matrices)
-    assert weight_bytes(Treatment(bare, options, None)) == pytest.approx(decoder.weight_bytes, rel=0.02)
+    assert all(bare.schemes(m) == checkpoint.schemes(m) for matrices in checkpoint.products for m in matrices)
+    assert resolve(bare, options, None).weight_bytes == pytest.approx(decoder.weight_bytes, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["qwen3-nvfp4-ct", "qwen3moe-nvfp4-modelopt"])
@@ -79,8 +73,11 @@ def test_on_blackwell_a_w4a4_checkpoint_takes_the_listed_block_scaled_plans(monk
     monkeypatch.setattr("mirgemm.model.loading.target_of", lambda device: arch)
     monkeypatch.setattr("mirgemm.model.layers.building.target_of", lambda device: arch)
     monkeypatch.setattr("mirgemm.model.kernels.attention.arch_of", lambda tensor: arch)
-    launched = launched_by(load_decoder(checkpoint, Options(), "cpu"), monkeypatch, arch)
-    assert set(block_scaled.products("nvfp4", arch)) < launched <= set(decoder_kernels(checkpoint, Options(), arch))
+    monkeypatch.setattr("cutlass_plans.weights.repacking._rows", None)  # nothing is packed for Hopper first
+    decoder, spec = load_decoder(checkpoint, Options(), "cpu"), resolve(checkpoint, Options(), arch)
+    launched = launched_by(decoder, monkeypatch, arch)
+    assert any(kernel.name.startswith("cutlass_nvfp4") for kernel in launched) and launched <= set(spec.kernels)
+    assert spec.weight_bytes == pytest.approx(decoder.weight_bytes, rel=0.01)
     assert launched <= set(decoder_kernels(configs_alone(name, tmp_path), Options(), arch))
 
 
