@@ -16,6 +16,14 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class QueryScaling:
+    """Queries are multiplied by 1 + beta * ln(1 + position // period), which sharpens attention in long contexts."""
+
+    beta: float
+    period: int
+
+
+@dataclass(frozen=True)
 class AttentionDescription:
     heads: int
     kv_heads: int
@@ -29,6 +37,30 @@ class AttentionDescription:
     value_norm: bool = False  # an RMSNorm with no weight
     values_from_keys: bool = False  # no V projection: V is the K projection's output, before K's norm and RoPE
     sinks: bool = False
+    gated: bool = False  # in the Q projection each head's query is followed by a gate, whose sigmoid scales its output
+    query_scaling: QueryScaling | None = None
+    kv_source: int | None = None  # an earlier layer whose keys and values this one reads, having none of its own
+
+
+@dataclass(frozen=True)
+class DeltaNetDescription:
+    """Gated DeltaNet, which keeps a state of fixed size in place of keys and values."""
+
+    key_heads: int
+    value_heads: int  # a multiple of key_heads
+    head_dim: int  # of queries, keys and values alike
+    taps: int  # of the causal convolution, the current token included
+    interleaved: bool = False  # two projections, not four: [q, k, v, z] and [b, a], each ordered by key head
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all queries, then all keys, then all values."""
+        return (2 * self.key_heads + self.value_heads) * self.head_dim
+
+    @property
+    def state_bytes(self) -> int:
+        """A float32 matrix for each value head, then the convolution's latest inputs in BF16."""
+        return 4 * self.value_heads * self.head_dim**2 + 2 * self.taps * self.channels
 
 
 @dataclass(frozen=True)

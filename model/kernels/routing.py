@@ -1,6 +1,6 @@
 """Expert routing on the GPU: top-k and softmax, rows sorted by expert, and the weighted sum of the results."""
 
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import torch
@@ -13,8 +13,7 @@ from mirgemm.model.kernels.blocks import power_of_two, row_block
 from mirgemm.model.kernels.dispatch import with_reference
 
 _SOURCE = "mirgemm.model.kernels.triton.routing"
-_UNCOUNTED = (8, 64)  # up to so many tokens, routing is one launch
-_CHUNK = 32
+_SCORES_PER_WARP = 1024  # as many as a warp ranks without spilling registers
 _COMBINE_BLOCK = 1024
 
 
@@ -26,10 +25,10 @@ class Routes(NamedTuple):
     experts: Tensor  # int32 [tokens * top_k]: each row's expert
     places: Tensor  # int32 [tokens, top_k]: the token's rows, from its best expert down
     weights: Tensor  # float32 [tokens, top_k]
-    settled: bool = False  # a product has used the offsets: see `matmul`
+    settled: bool = False  # a GEMM has used the offsets: see `matmul`
 
 
-def _route_definition(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
+def _route_reference(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     best = logits.nan_to_num(-3e38).argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
     scores = logits.double()
     weights = scores.gather(1, best).softmax(1) if routing.renormalize else scores.softmax(1).gather(1, best)
@@ -40,7 +39,7 @@ def _route_definition(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     )
 
 
-@with_reference(_route_definition)
+@with_reference(_route_reference)
 def route(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     """Sends each row of `x` to the experts with its largest float32 `logits`. A tie goes to the lower index."""
     (tokens, width), block = x.shape, power_of_two(routing.experts)
@@ -49,9 +48,9 @@ def route(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
         return x.new_empty(shape, dtype=torch.int32)
 
     choices = earlier = None
-    most = next((most for most in _UNCOUNTED if tokens <= most), None)
+    most = next((most for most in _uncounted(routing) if tokens <= most), None)
     if most is None:
-        chunks = ceil_div(tokens, _CHUNK)
+        chunks = ceil_div(tokens, _chunk(routing))
         choices = x.new_empty(tokens, block, dtype=torch.int16)
         counts, earlier = integers(chunks, block), integers(chunks + 1, block)
         _count(routing).launch((chunks,), choices, counts, logits, tokens)
@@ -72,12 +71,17 @@ def route(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     return routes
 
 
-def _combine_definition(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
+def weighted_sum(y: Tensor, routes: Routes) -> Tensor:
+    """Float32 [tokens, features], from each token's best expert down."""
     ranks = zip(routes.places.T, routes.weights.T, strict=True)
-    return hidden.copy_(hidden.float() + sum(y[places] * weights[:, None] for places, weights in ranks))
+    return reduce(torch.add, (y[places] * weights[:, None] for places, weights in ranks))
 
 
-@with_reference(_combine_definition)
+def _combine_reference(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
+    return hidden.copy_(hidden.float() + weighted_sum(y, routes))
+
+
+@with_reference(_combine_reference)
 def combine(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
     """Adds to each row of `hidden` the weighted sum of its rows of `y`, from its best expert down."""
     tokens, width = hidden.shape
@@ -88,8 +92,19 @@ def combine(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
 
 def routing_kernels(routing: Routing, width: int, arch: str) -> list[Kernel]:
     functions = [_count(routing), _scan(power_of_two(routing.experts)), _combine(routing.top_k, width)]
-    functions += [_dispatch(routing, width, most) for most in (*_UNCOUNTED, None)]
+    functions += [_dispatch(routing, width, most) for most in (*_uncounted(routing), None)]
     return [function.kernel(arch) for function in functions]
+
+
+def _chunk(routing: Routing) -> int:
+    """The tokens that four warps rank at once."""
+    return min(32, 4 * _SCORES_PER_WARP // power_of_two(routing.experts))
+
+
+@cache
+def _uncounted(routing: Routing) -> tuple[int, int]:
+    """Up to so many tokens, routing is one launch: of four warps, or of eight."""
+    return min(8, _chunk(routing)), 2 * _chunk(routing)
 
 
 def _sizes(routing: Routing) -> dict[str, int]:
@@ -98,7 +113,9 @@ def _sizes(routing: Routing) -> dict[str, int]:
 
 @cache
 def _count(routing: Routing) -> TritonFunction:
-    return TritonFunction.of(f"{_SOURCE}:count", "*i16:16 *i32:16 *fp32:16 i32", TOKENS=_CHUNK, **_sizes(routing))
+    return TritonFunction.of(
+        f"{_SOURCE}:count", "*i16:16 *i32:16 *fp32:16 i32", TOKENS=_chunk(routing), **_sizes(routing)
+    )
 
 
 @cache
@@ -111,8 +128,8 @@ def _dispatch(routing: Routing, width: int, most: int | None) -> TritonFunction:
     return TritonFunction.of(
         f"{_SOURCE}:dispatch",
         "*bf16:16 *i32 *i32 *i32 *fp32 *bf16:16 *fp32:16 *i16 *i32",
-        warps=8 if most == _UNCOUNTED[-1] else 4,
-        TOKENS=most or _CHUNK,
+        warps=8 if most == _uncounted(routing)[-1] else 4,
+        TOKENS=most or _chunk(routing),
         COUNTED=most is None,
         **_sizes(routing),
         RENORMALIZE=routing.renormalize,

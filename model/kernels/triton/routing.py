@@ -111,14 +111,26 @@ def dispatch(
 
 
 @triton.jit
+def weighted_sum(
+    y, places, weights, token, columns, TOP_K: tl.constexpr, WIDTH: tl.constexpr, experts=None, scales=None
+):
+    """If they are given, each row's expert has a scale of its own."""
+    total = tl.zeros(columns.shape, tl.float32)
+    for rank in tl.static_range(TOP_K):
+        place = tl.load(places + token * TOP_K + rank).to(tl.int64)
+        values = tl.load(y + place * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        weight = tl.load(weights + token * TOP_K + rank)
+        if scales is not None:
+            weight *= tl.load(scales + tl.load(experts + place))
+        total += weight * values
+    return total
+
+
+@triton.jit
 def combine(hidden, y, places, weights, TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     chain()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     residual = tl.load(hidden + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
-    total = tl.zeros([BLOCK], tl.float32)
-    for rank in tl.static_range(TOP_K):
-        place = tl.load(places + token * TOP_K + rank).to(tl.int64)
-        values = tl.load(y + place * WIDTH + columns, columns < WIDTH).to(tl.float32)
-        total += tl.load(weights + token * TOP_K + rank) * values
+    total = weighted_sum(y, places, weights, token, columns, TOP_K, WIDTH)
     tl.store(hidden + token * WIDTH + columns, residual + total, columns < WIDTH)

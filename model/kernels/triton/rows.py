@@ -70,3 +70,26 @@ def activate(out, gate, up, width, slope, cubic, limit, shift, BLOCK: tl.constex
     g = tl.where(g > limit, limit, g)
     u = tl.where(u > limit, limit, tl.where(u < -limit, -limit, u))
     tl.store(out + offsets, g / (1.0 + tl.exp(-g * (slope + cubic * g * g))) * (u + shift), columns < width)
+
+
+@triton.jit
+def multiply_by_gate(
+    out,
+    x,
+    x_stride,
+    gate,
+    gate_stride,
+    part_stride,
+    slope,
+    cubic,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    chain()
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < PARTS * WIDTH
+    g = tl.load(gate + row * gate_stride + columns // WIDTH * part_stride + columns % WIDTH, inside).to(tl.float32)
+    values = tl.load(x + row * x_stride + columns, inside).to(tl.float32) * tl.sigmoid(g * (slope + cubic * g * g))
+    tl.store(out + row * PARTS * WIDTH + columns, values if SIGMOID else values * g, inside)

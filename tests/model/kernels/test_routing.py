@@ -4,6 +4,7 @@ from model_support import error
 
 from mirgemm.model.architectures import Routing
 from mirgemm.model.kernels.routing import combine, route
+from mirgemm.model.kernels.shared_expert import ExpertNorms, combine_gated, combine_normed
 
 WIDTH = 72
 ROUTING = Routing(experts=6, top_k=3, renormalize=True, router="gate")
@@ -52,3 +53,19 @@ def test_weights_have_the_same_bits_in_any_batch(device):
     x, logits = inputs(65, device)
     first = [route(x[:tokens], logits[:tokens], ROUTING).weights[:2] for tokens in (2, 9, 65)]
     assert torch.equal(first[0], first[1]) and torch.equal(first[0], first[2])
+
+
+@pytest.mark.parametrize("tokens", [3, 16, 17])
+def test_hundreds_of_experts(device, tokens):
+    x, logits = inputs(tokens, device)[0], torch.randn(tokens, 512, device=device)
+    assert_same_routes(x, logits, Routing(512, 10 if device == "cuda" else 2, renormalize=True, router="gate"))
+
+
+def test_a_shared_expert_joins_by_a_gate_or_by_norms(device):
+    x, logits = inputs(5, device)
+    routes = route.reference(x, logits, ROUTING)
+    hidden, shared, y, gate = (torch.randn(rows, WIDTH, device=device).bfloat16() for rows in (5, 5, 15, 1))
+    vectors = (torch.randn(length, device=device) for length in (ROUTING.experts, WIDTH, WIDTH, WIDTH))
+    for operation, arguments in ((combine_gated, (x, gate / 8)), (combine_normed, (ExpertNorms(*vectors, 1e-6, 0.7),))):
+        want = operation.reference(hidden.clone(), y, routes, shared, *arguments)
+        assert error(operation(hidden.clone(), y, routes, shared, *arguments), want) < 1e-3

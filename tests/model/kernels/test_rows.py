@@ -3,7 +3,7 @@ import torch
 from model_support import error
 
 from cutlass_plans.weights.encoding import Gate
-from mirgemm.model.kernels.rows import Norm, activate, add_normed, embed, soft_cap
+from mirgemm.model.kernels.rows import Norm, activate, add_normed, embed, multiply_by_gate, soft_cap
 
 
 def test_embed(device):
@@ -36,3 +36,10 @@ def test_soft_cap_keeps_to_its_columns_and_never_overflows(device):
 def test_activate(device, gate, dtype, tolerance):
     g, u = torch.randn(2, 3, 1100, device=device) * 6
     assert error(activate(g, u, gate, dtype), activate.reference(g, u, gate, dtype)) < tolerance
+
+
+@pytest.mark.parametrize("activation", [None, Gate.GELU])
+def test_multiply_by_a_gate_that_lies_between_other_features(device, activation):
+    x = torch.randn(3, 1504, device=device).bfloat16()[:, :1080]
+    gate = (torch.randn(3, 9, 2, 120, device=device) * 6).bfloat16()[:, :, 1]
+    assert error(multiply_by_gate(x, gate, activation), multiply_by_gate.reference(x, gate, activation)) < 1e-3
