@@ -1,89 +1,111 @@
-"""Our kernels as an operation of CUTLASS's Python interface, and its emitter."""
+"""Our kernels as an operation of CUTLASS's Python interface, and the emitter that writes their source from it."""
 
 import cutlass_library as cutlass
-from cutlass_library import DataType, LayoutType
+from cutlass_library import DataType, DataTypeTag, LayoutType
 from cutlass_library.gemm_operation import GemmOperation
 
-from ..weights.encoding import STEP, Encoding
-from .kernel import GemmKernel
+from ..runtime.structures import layout_asserts
+from ..runtime.targets import TARGETS
+from ..weights.encoding import K_BLOCK, Encoding
+from .params import Params
+from .tiles import Tile
 
-_ELEMENTS = {"bf16": "bf16", "fp8": "e4m3", "nvfp4": "e2m1", "mxfp4": "e2m1", "int4": "u4"}
-
+_WGMMA_ROWS = 64  # `mma.sync` has 16
 _MORE_SHAPES = "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"  # slow to compile, so only where it is needed
 _TEMPLATE = """\
 ${shapes}#include "mainloop_${mainloop}.cuh"
 #include "gemm.cuh"
 using namespace mirgemm;
 
+#ifdef __CUDA_ARCH__
+static_assert(__CUDA_ARCH__ == ${arch}0, "this source was emitted for another architecture");
+#endif
+
 struct Config {
-  using Format = ${format};
+  using ElementWeight = ${element_weight};
+  using Format = ${policy};
+  struct Instruction {
+    using ElementA = ${element_a};
+    using ElementB = ${element_b};
+    using ElementC = ${element_c};
+    static constexpr int M = ${m}, N = ${n}, K = ${k};
+  };
   static constexpr int ${constants};
 };
+static_assert(std::is_same_v<${element_x}, Config::Instruction::ElementB>, "the tensor cores read x as it lies");
 static_assert(Tile<Config>::SHARED_BYTES == ${shared_bytes});
+${layout}
 
 extern "C" __global__ __maxnreg__(${registers})
 void ${name}(const __grid_constant__ Params params) { gemm<Tile<Config>>(params); }
 """
 
 
-class WideningGemmOperation(GemmOperation):
-    """A is the weight, widened to BF16 on its way to the tensor cores, and B is the activations."""
+class MixedInputGemmOperation(GemmOperation):
+    """A is the weight, which is dequantized on its way to the tensor cores, and B is the activations.
 
-    def __init__(self, kernel: GemmKernel) -> None:
-        self.kernel, tile = kernel, kernel.tile
-        capability = int(kernel.arch.strip("sm_a"))
-        shape = [64, tile.tokens, 16] if tile.wgmma else [16, 8, 16]
+    CUTLASS's description has no words for how scales are stored or for the roles of warps: `encoding` and `tile` do.
+    """
+
+    def __init__(self, name: str, encoding: Encoding, tile: Tile, arch: str) -> None:
+        self.name, self.encoding, self.tile = name, encoding, tile
+        major, minor = TARGETS[arch].capability
+        capability, stages = 10 * major + minor, tile.stages(encoding, arch)
+        shape = [_WGMMA_ROWS, tile.tokens, 16] if tile.wgmma else [16, 8, 16]
         tensor_cores = cutlass.OpcodeClass.TensorOp
         instruction = cutlass.MathInstruction(shape, DataType.bf16, DataType.bf16, DataType.f32, tensor_cores)
-        block, warps = [tile.rows, tile.tokens, tile.steps * STEP], [tile.row_warps, 1, tile.k_groups]
+        block, warps = [tile.rows, tile.tokens, tile.k_blocks * K_BLOCK], [tile.row_warps, 1, tile.k_groups]
         super().__init__(
             cutlass.GemmKind.Universal,
             capability,
-            cutlass.TileDescription(
-                block, kernel.stages, warps, instruction, capability, capability, [tile.pair, 1, 1]
-            ),
-            cutlass.TensorDescription(DataType[_ELEMENTS[kernel.encoding.format]], LayoutType.RowMajor),
+            cutlass.TileDescription(block, stages, warps, instruction, capability, capability, [tile.pair, 1, 1]),
+            cutlass.TensorDescription(DataType[encoding.element], LayoutType.RowMajor),
             cutlass.TensorDescription(DataType.bf16, LayoutType.ColumnMajor),
             cutlass.TensorDescription(DataType.bf16, LayoutType.ColumnMajor),
             DataType.f32,
         )
 
     def procedural_name(self) -> str:
-        return self.kernel.name
+        return self.name
 
 
-class EmitWideningGemmInstance:
-    def emit(self, operation: WideningGemmOperation) -> str:
-        kernel, description = operation.kernel, operation.tile_description
-        tile = kernel.tile
-        constants = {
-            "ROW_WARPS": description.warp_count[0],
-            "WARP_TILES": tile.warp_tiles,
-            "K_GROUPS": description.warp_count[2],
-            "TOKENS": description.threadblock_shape[1],
-            "STEPS": description.threadblock_shape[2] // STEP,
-            "STAGES": description.stages,
-            "PAIR": description.cluster_shape[0],
-            "PERSISTENT": int(tile.persistent),
-            "BUFFERS": tile.buffers,
-            "PACED": int(tile.paced),
-            "FOLDS": int(tile.folds),
-            "PRODUCER_REGISTERS": tile.traded_registers[0],
-            "CONSUMER_REGISTERS": tile.traded_registers[1],
-        }
-        values = {
-            "name": operation.procedural_name(),
-            "shapes": _MORE_SHAPES if tile.tokens.bit_count() > 1 else "",
-            "mainloop": "wgmma" if tile.wgmma else "mma",
-            "format": _policy(kernel.encoding),
-            "constants": ", ".join(f"{name} = {value}" for name, value in constants.items()),
-            "shared_bytes": kernel.shared_bytes,
-            "registers": tile.registers,
-        }
-        return str(cutlass.SubstituteTemplate(_TEMPLATE, {name: str(value) for name, value in values.items()}))
-
-
-def _policy(encoding: Encoding) -> str:
-    if encoding.format == "int4":
-        return f"Int4<{encoding.group_size}, ZeroPoints::{encoding.zero_points.title()}>"
-    return encoding.format.title()
+def emit(operation: MixedInputGemmOperation) -> str:
+    description, tile = operation.tile_description, operation.tile
+    instruction = description.math_instruction
+    (rows, tokens, depth), (m, n, k) = description.threadblock_shape, instruction.instruction_shape
+    row_warps, _, k_groups = description.warp_count
+    constants = {
+        "ROW_WARPS": row_warps,
+        "WARP_TILES": rows // row_warps // 16,
+        "K_GROUPS": k_groups,
+        "TOKENS": tokens,
+        "K_BLOCKS": depth // K_BLOCK,
+        "STAGES": description.stages,
+        "PAIR": description.cluster_shape[0],
+        "PERSISTENT": int(tile.persistent),
+        "BUFFERS": tile.buffers,
+        "PACED": int(tile.paced),
+        "FOLDS": int(tile.folds),
+        "PRODUCER_REGISTERS": tile.traded_registers[0],
+        "CONSUMER_REGISTERS": tile.traded_registers[1],
+    }
+    values = {
+        "name": operation.procedural_name(),
+        "arch": operation.arch,
+        "shapes": _MORE_SHAPES if n not in (8, 16, 32, 64, 96, 128, 192, 256) else "",
+        "mainloop": "wgmma" if m == _WGMMA_ROWS else "mma",
+        "element_weight": DataTypeTag[operation.A.element],
+        "element_x": DataTypeTag[operation.B.element],
+        "element_a": DataTypeTag[instruction.element_a],
+        "element_b": DataTypeTag[instruction.element_b],
+        "element_c": DataTypeTag[instruction.element_accumulator],
+        "m": m,
+        "n": n,
+        "k": k,
+        "policy": operation.encoding.policy,
+        "constants": ", ".join(f"{name} = {value}" for name, value in constants.items()),
+        "shared_bytes": tile.shared_bytes(operation.encoding, description.stages),
+        "layout": layout_asserts(Params, "Params"),
+        "registers": tile.registers,
+    }
+    return str(cutlass.SubstituteTemplate(_TEMPLATE, {name: str(value) for name, value in values.items()}))

@@ -32,15 +32,12 @@ class GemmKernel:
 
     @property
     def interface(self) -> str:
-        return source_digest(CSRC, CSRC.with_name("emitter.py"))
+        return source_digest(CSRC, nvcc.COMMON_HEADERS, CSRC.with_name("emitter.py"))
 
     def source(self) -> str:
-        from .emitter import (
-            EmitWideningGemmInstance,  # a bundle must not need CUTLASS
-            WideningGemmOperation,
-        )
+        from .emitter import MixedInputGemmOperation, emit  # a bundle must not need CUTLASS
 
-        return EmitWideningGemmInstance().emit(WideningGemmOperation(self))
+        return emit(MixedInputGemmOperation(self.name, self.encoding, self.tile, self.arch))
 
     def ingredients(self) -> Mapping[str, str]:
         return nvcc.ingredients(self.source(), self.arch, CSRC)

@@ -55,7 +55,7 @@ def candidates(spec: Spec, card: Card) -> list[Choice]:
     check_formats(spec)
     if spec.form.block_scaled:
         found = [
-            Choice(kernel, spec.form.steps, 1, block_scaled.predict(spec, kernel, card.multiprocessors))
+            Choice(kernel, spec.form.k_blocks, 1, block_scaled.predict(spec, kernel, card.multiprocessors))
             for kernel in block_scaled.gemms(spec.form, card.arch, spec.deterministic)
         ]
     else:
@@ -66,14 +66,14 @@ def candidates(spec: Spec, card: Card) -> list[Choice]:
         ]
     found.sort(key=lambda choice: choice.microseconds)
     if card.arch == bf16.KERNEL.arch and bf16.fits(spec.form, spec.out_dtype) and not spec.deterministic:
-        steps = spec.form.steps
+        steps = spec.form.k_blocks
         found.append(Choice(bf16.KERNEL, steps, 1, predict(spec, card, _LIKE_STOCK, steps, 1)))
     return found
 
 
 def divisions(spec: Spec, tile: Tile) -> list[tuple[int, int]]:
     """The ways in which a tile can divide K, as (steps of a segment, blocks)."""
-    steps = spec.form.steps
+    steps = spec.form.k_blocks
     if tile.persistent:
         segment = _fixed_segment(spec.form) if spec.deterministic else steps
         writable = not tile.buffers or (spec.out_dtype == torch.bfloat16 and spec.form.out_features % 8 == 0)  # by TMA
@@ -81,7 +81,7 @@ def divisions(spec: Spec, tile: Tile) -> list[tuple[int, int]]:
     if spec.deterministic:
         segments = {_fixed_segment(spec.form)}
     else:
-        segments = {round_up(ceil_div(steps, split), tile.steps) for split in SPLITS}
+        segments = {round_up(ceil_div(steps, split), tile.k_blocks) for split in SPLITS}
     return [(segment, ceil_div(steps, segment)) for segment in sorted(segments)]
 
 
@@ -89,7 +89,7 @@ def _fixed_segment(form: Form) -> int:
     """Splits K as far as few tokens need, by the weight's shape alone, so that all token counts sum alike."""
     blocks = ceil_div(form.rows, 64) * (4 if form.experts else 1)
     split = min(max(round(_FIXED_BLOCKS / blocks), 1), 4)
-    return round_up(ceil_div(form.steps, split), SEGMENT_UNIT)
+    return round_up(ceil_div(form.k_blocks, split), SEGMENT_UNIT)
 
 
 def predict(spec: Spec, card: Card, tile: Tile, segment: int, split: int) -> float:
@@ -106,7 +106,7 @@ def predict(spec: Spec, card: Card, tile: Tile, segment: int, split: int) -> flo
     if tile.blocks > 1:
         last = blocks / places - (waves - 1)
         waves = _SHARED * (waves - 1) + (_SHARED if last > 0.5 else 1 + (_SHARED - 1) * _CROWDING * last)
-    steps = round_up(form.steps if tile.persistent else segment, tile.steps)
+    steps = round_up(form.k_blocks if tile.persistent else segment, tile.k_blocks)
     join = 1100 + 33 * split + 0.072 * tile.rows * tile.tokens if split > 1 else 0  # clocks to add a cluster's sums
     multiplying = waves * (steps * tile.clocks[0] + tile.clocks[1] + join) / _CLOCKS_PER_US
     reading = weights * form.rows * form.in_features * form.encoding.bytes_per_weight / _BYTES_PER_US

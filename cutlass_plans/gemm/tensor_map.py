@@ -2,55 +2,63 @@
 
 import ctypes
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import TypeAlias
 
 from cuda.bindings import driver
 
 from ..runtime.launch import checked, on_device
-from ..weights.encoding import STEP, TILE_ROWS
+from ..weights.encoding import K_BLOCK, TILE_ROWS
 from ..weights.packing import Form
+from .params import TensorMap
 from .tiles import STAGED_TOKENS, Tile
 
-UNUSED = b""
+Map: TypeAlias = "ctypes.Array[ctypes.c_uint64]"
 
+_UNUSED = TensorMap()
 _TYPES = {2: "CU_TENSOR_MAP_DATA_TYPE_BFLOAT16", 4: "CU_TENSOR_MAP_DATA_TYPE_UINT32"}
 _SWIZZLES = {0: "CU_TENSOR_MAP_SWIZZLE_NONE", 64: "CU_TENSOR_MAP_SWIZZLE_64B", 128: "CU_TENSOR_MAP_SWIZZLE_128B"}
 
 
-def is_stepwise(form: Form, tile: Tile) -> bool:
-    """Whether BF16 operands come a step at a time. With an axis of steps, a short last one would run past its row."""
-    return form.in_features % STEP != 0 or tile.pair > 1
+def has_box_per_k_block(form: Form, tile: Tile) -> bool:
+    """Whether BF16 operands are copied one K block at a time, and not a whole stage at once.
+
+    One box for a stage needs an axis of K blocks, on which a short last block would run past the end of its row. And
+    the two blocks of a pair each copy half of the tokens, which do not lie together over several K blocks.
+    """
+    return form.in_features % K_BLOCK != 0 or tile.pair > 1
 
 
-def map_x(device: int, address: int, tokens: int, stride: int, form: Form, tile: Tile) -> bytes:
+def map_x(device: int, address: int, tokens: int, stride: int, form: Form, tile: Tile) -> Map:
     return _map_bf16(device, address, tokens, stride, form, tile, tile.tokens // tile.pair)
 
 
-def map_weight(device: int, codes: int, scales: int, form: Form, tile: Tile) -> tuple[bytes, bytes]:
+def map_weight(device: int, codes: int, scales: int, form: Form, tile: Tile) -> tuple[Map, Map]:
     encoding, rows = form.encoding, form.rows * max(form.experts, 1)
     if encoding.format == "bf16":
-        return _map_bf16(device, codes, rows, form.columns, form, tile, tile.rows), UNUSED
+        return _map_bf16(device, codes, rows, form.columns, form, tile, tile.rows), _UNUSED
     row_tiles, box_tiles = rows // TILE_ROWS, tile.rows // TILE_ROWS
-    words = TILE_ROWS * STEP * encoding.code_bits // 32
-    sizes, box = (words, form.steps, row_tiles), (words, tile.steps, box_tiles)
-    code_map = _encode(device, codes, 4, sizes, (words, words * form.steps), box)
+    words = TILE_ROWS * K_BLOCK * encoding.code_bits // 32
+    sizes, box = (words, form.k_blocks, row_tiles), (words, tile.k_blocks, box_tiles)
+    code_map = _encode(device, codes, 4, sizes, (words, words * form.k_blocks), box)
     if not encoding.scale_bytes:
-        return code_map, UNUSED
+        return code_map, _UNUSED
     line, box = TILE_ROWS * encoding.scale_bytes // 4 * form.records, (tile.scale_words(encoding), box_tiles, 1)
     return code_map, _encode(device, scales, 4, (line, row_tiles, 1), (line, line * row_tiles), box)
 
 
-def map_out(device: int, address: int, tokens: int, stride: int, form: Form) -> bytes:
+def map_out(device: int, address: int, tokens: int, stride: int, form: Form) -> Map:
     """Element (column, i, end) is that of token `end - STAGED_TOKENS + i`. The kernel never asks for a negative one."""
     columns = 32 if form.gate else 64
     sizes, box = (form.out_features, STAGED_TOKENS, tokens + 1), (columns, STAGED_TOKENS, 1)
     return _encode(device, address - 2 * STAGED_TOKENS * stride, 2, sizes, (stride, stride), box, 2 * columns)
 
 
-def _map_bf16(device: int, address: int, rows: int, stride: int, form: Form, tile: Tile, box_rows: int) -> bytes:
-    if is_stepwise(form, tile):
-        return _encode(device, address, 2, (form.in_features, rows, 1), (stride, STEP), (STEP, box_rows, 1), 128)
-    return _encode(device, address, 2, (STEP, rows, form.steps), (stride, STEP), (STEP, box_rows, tile.steps), 128)
+def _map_bf16(device: int, address: int, rows: int, stride: int, form: Form, tile: Tile, box_rows: int) -> Map:
+    if has_box_per_k_block(form, tile):
+        return _encode(device, address, 2, (form.in_features, rows, 1), (stride, K_BLOCK), (K_BLOCK, box_rows, 1), 128)
+    sizes, box = (K_BLOCK, rows, form.k_blocks), (K_BLOCK, box_rows, tile.k_blocks)
+    return _encode(device, address, 2, sizes, (stride, K_BLOCK), box, 128)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -62,7 +70,7 @@ def _encode(
     strides: Sequence[int],
     box: Sequence[int],
     swizzle: int = 0,
-) -> bytes:
+) -> Map:
     """Axes run from the innermost, which has no stride. All is counted in elements."""
     with on_device(device):
         result = driver.cuTensorMapEncodeTiled(
@@ -78,5 +86,24 @@ def _encode(
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-    tensor_map = checked(result, f"describing a tensor of {sizes[::-1]} to TMA")
-    return ctypes.string_at(tensor_map.getPtr(), 128)
+    encoded = checked(result, f"describing a tensor of {sizes[::-1]} to TMA")
+    tensor_map = TensorMap.from_buffer_copy(TensorMap.from_address(encoded.getPtr()))
+    return without_driver_fault(tensor_map, element_bytes, sizes, strides, _driver_version())
+
+
+def without_driver_fault(
+    tensor_map: Map, element_bytes: int, sizes: Sequence[int], strides: Sequence[int], driver_version: int
+) -> Map:
+    """Drivers up to CUDA 13.1 may set bit 85 for a tensor under 128 KiB, and Blackwell then accesses memory outside it.
+
+    CUTLASS and Triton clear the bit likewise. Hopper ignores it.
+    """
+    last = sum((size - 1) * stride for size, stride in zip(sizes, (1, *strides), strict=True))
+    if driver_version <= 13010 and (last + 1) * element_bytes < 128 << 10:
+        tensor_map[1] &= ~(1 << 85 - 64)
+    return tensor_map
+
+
+@cache
+def _driver_version() -> int:
+    return int(checked(driver.cuDriverGetVersion(), "reporting its version"))

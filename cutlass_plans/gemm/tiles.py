@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from ..weights.encoding import STEP, TILE_ROWS, Encoding, ceil_div, round_up
+from ..runtime.targets import TARGETS
+from ..weights.encoding import K_BLOCK, TILE_ROWS, Encoding, ceil_div, round_up
 
 HOPPER = "sm_90a"
 STAGED_TOKENS = 64
@@ -12,8 +13,7 @@ MAX_STAGES = 12
 _BOX_LIMIT = 256  # elements that TMA copies along one axis
 _REGISTERS = 512  # for each lane of a multiprocessor's quarter, which holds every fourth warp
 _MOST_REGISTERS = 232
-# Shared memory for a block that is alone on its multiprocessor, and for one of two with room for a small third.
-_SHARED_BYTES = {"sm_90a": (227 << 10, 110 << 10), "sm_100a": (227 << 10, 110 << 10), "sm_120a": (99 << 10, 99 << 10)}
+_SHARED_BYTES_OF_TWO = 110 << 10  # for each of two blocks on a multiprocessor, with room for a small third
 
 
 @dataclass(frozen=True)
@@ -22,20 +22,20 @@ class Tile:
 
     rows: int
     tokens: int
-    steps: int  # of 64 along K, in one stage of the ring
+    k_blocks: int  # of 64 along K, in one pipeline stage
     warp_tiles: int = 1  # of 16 rows, for each warp
     k_groups: int = 1  # sets of warps that take turns along K
     wgmma: bool = False
-    blocks: int = 2  # on a multiprocessor. With two, a kernel loads its weights while the one ahead still runs.
+    blocks: int = 2  # on a multiprocessor. With two, a kernel loads its weights while the previous one runs.
     persistent: bool = False  # a block takes tile after tile, and never splits K
     buffers: int = 0  # for each warpgroup's output, which TMA writes while a persistent block goes on
     pair: int = 1  # blocks that share their loads of the activations
-    folds: bool = False  # a persistent block that sums K in segments, as a cluster would
+    folds: bool = False  # a persistent block that sums K in splits, and so gets the bits of a cluster
     clocks: tuple[int, int] = field(kw_only=True)  # for each step, and for the rest of a tile: see `selection.predict`
 
     @property
     def name(self) -> str:
-        mainloop = f"{'wgmma' if self.wgmma else 'mma'}_{self.rows}x{self.tokens}x{self.steps * STEP}"
+        mainloop = f"{'wgmma' if self.wgmma else 'mma'}_{self.rows}x{self.tokens}x{self.k_blocks * K_BLOCK}"
         warps = f"_warps{self.row_warps}x{self.k_groups}"
         stream = (f"_stream{self.buffers}" if self.buffers else "_loop" * self.persistent) + "_twice" * (
             self.blocks > 1
@@ -48,12 +48,12 @@ class Tile:
 
     @property
     def warps(self) -> int:
-        """Those that multiply."""
+        """The consumer warps, which multiply."""
         return self.row_warps * self.k_groups
 
     @property
     def paced(self) -> bool:
-        """With few tokens a launch is so short that it matters when the weight is asked for: see `producer.cuh`."""
+        """With small M a launch is so short that it matters when the weight is asked for: see `producer.cuh`."""
         return self.tokens <= 16 and not self.wgmma
 
     @property
@@ -63,7 +63,7 @@ class Tile:
 
     @property
     def registers(self) -> int:
-        """Of a thread at launch. A few-token block leaves half of every quarter's, whatever kernel comes beside it."""
+        """Of a thread at launch. A small-M block leaves half of each quarter's registers to the next kernel."""
         warps = self.threads // 32
         in_quarter = ceil_div(self.blocks * warps, 4) if self.wgmma else self.blocks * ceil_div(warps, 4)
         return min(_REGISTERS // in_quarter // 8 * 8, _MOST_REGISTERS)
@@ -82,14 +82,15 @@ class Tile:
 
     def scale_words(self, encoding: Encoding) -> int:
         """Of 16 rows, in one stage."""
-        return ceil_div(self.steps * STEP, encoding.scale_span) * TILE_ROWS * encoding.scale_bytes // 4
+        return ceil_div(self.k_blocks * K_BLOCK, encoding.scale_span) * TILE_ROWS * encoding.scale_bytes // 4
 
     def stages(self, encoding: Encoding, arch: str) -> int:
-        room = _SHARED_BYTES[arch][self.blocks - 1]
+        most = TARGETS[arch].shared_bytes
+        room = most if self.blocks == 1 else min(most, _SHARED_BYTES_OF_TWO)
         return max(count for count in range(MAX_STAGES + 1) if self.shared_bytes(encoding, count) <= room)
 
     def shared_bytes(self, encoding: Encoding, stages: int) -> int:
-        operands = self.steps * STEP * (2 * self.tokens + self.rows * encoding.code_bits // 8)
+        operands = self.k_blocks * K_BLOCK * (2 * self.tokens + self.rows * encoding.code_bits // 8)
         scales = round_up(4 * self.rows // TILE_ROWS * self.scale_words(encoding), 128)
         partials = 4 * self.k_groups * self.tokens * (self.rows + 4) * self.persistent
         epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8 + partials
@@ -150,7 +151,7 @@ _WITHOUT_WGMMA = (Tile(64, 32, 2, clocks=(170, 700)), Tile(128, 64, 1, 2, blocks
 def tiles(encoding: Encoding, arch: str, deterministic: bool) -> tuple[Tile, ...]:
     """Every tile that a plan may choose. Warps that take turns along K would sum in an order of their own."""
     listed: tuple[Tile, ...] = _DENSE if encoding.format == "bf16" else _QUANTIZED
-    if arch != HOPPER:
+    if not TARGETS[arch].has_wgmma:
         listed = (*(tile for tile in listed if not tile.wgmma), *_WITHOUT_WGMMA)
     fitting = (tile for tile in listed if tile.scale_words(encoding) <= _BOX_LIMIT)
     return tuple(tile for tile in fitting if (tile.k_groups == 1 if deterministic else not tile.folds))

@@ -22,7 +22,7 @@ _OUR_FILES = re.compile(rf"(\w+\.sm_\w+\.[0-9a-f]{{16}}\.(cubin|so)|{re.escape(M
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
-    records: Mapping[str, Mapping[str, Any]]  # "sm_90a/name" -> file, sha256, interface, launch
+    records: Mapping[str, Mapping[str, Any]]  # "sm_90a/name" -> file, sha256, interface, toolchain, launch
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -67,7 +67,7 @@ class Bundle:
             raise PlanError(f"{record['file']} cannot be read ({error.strerror})") from None
         if checksum(image) != record["sha256"]:
             raise PlanError(f"{record['file']} is damaged: it does not match its checksum")
-        return Binary(image, **record["launch"])
+        return Binary(image, **record["launch"], toolchain=record.get("toolchain", Binary.toolchain))
 
     def holds(self, kernel: Kernel) -> bool:
         try:
@@ -103,6 +103,7 @@ def add_to_bundle(folder: Path, binaries: Mapping[Kernel, Binary]) -> None:
                     "file": file,
                     "sha256": sha256,
                     "interface": kernel.interface,
+                    "toolchain": binary.toolchain,
                     "launch": binary.launch_parameters(),
                 }
             write_atomically(folder / MANIFEST, _manifest_text(records).encode())

@@ -61,7 +61,8 @@ def build_entry(kernel: Kernel, path: Path) -> Binary:
                 raise PlanError(
                     f"{kernel.name} needs {binary.shared_bytes} bytes of shared memory; {kernel.arch} has {limit}"
                 )
-            content = json.dumps(binary.launch_parameters() | {"log": binary.log}).encode() + b"\n" + binary.image
+            header = binary.launch_parameters() | {"toolchain": binary.toolchain, "log": binary.log}
+            content = json.dumps(header).encode() + b"\n" + binary.image
             write_atomically(path, b"\n".join([FORMAT, checksum(content).encode(), content]))
             return binary
     except OSError as error:

@@ -18,10 +18,11 @@ class Binary:
     shared_bytes: int  # dynamic shared memory
     registers: int
     spill_bytes: int
+    toolchain: str = "an unknown compiler"  # such as "nvcc 13.0.88". The first bundles do not record it.
     log: str = field(default="", repr=False, compare=False)  # the compiler's; bundles leave it out
 
     def launch_parameters(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("image", "log")}
+        return {name: value for name, value in vars(self).items() if name not in ("image", "toolchain", "log")}
 
 
 class Kernel(Protocol):

@@ -1,7 +1,6 @@
 """Loads binaries into a device's primary context and launches them on torch's current stream, through cuda-python."""
 
 import ctypes
-import struct
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from cuda.bindings import driver
 from ..errors import PlanError
 from .kernel import Binary, Kernel
 from .store import fetch, fetch_all
-from .targets import ARCHS, warn_if_never_run
+from .targets import ARCHS, TARGETS, warn_if_never_run
 
 Grid = tuple[int, int, int]
 
@@ -22,9 +21,10 @@ Grid = tuple[int, int, int]
 def device_arch(device: torch.device | str | int) -> str:
     properties = torch.cuda.get_device_properties(device)
     if (properties.major, properties.minor) not in ARCHS:
+        supported = "; ".join(target.cards for target in TARGETS.values())
         raise PlanError(
-            f"{properties.name} is sm_{properties.major}{properties.minor}; the supported GPUs are "
-            "Hopper (sm_90a: H100, H200) and Blackwell (sm_100a, sm_120a)"
+            f"{properties.name} is sm_{properties.major}{properties.minor}; the supported GPUs are Hopper and "
+            f"Blackwell ({supported})"
         )
     warn_if_never_run(ARCHS[properties.major, properties.minor])
     return ARCHS[properties.major, properties.minor]
@@ -56,9 +56,9 @@ def on_device(index: int) -> Iterator[None]:
 
 
 class Function:
-    """A loaded kernel. `signature` has a `struct` format for each parameter: one code, or all fields of a struct."""
+    """A loaded kernel. `signature` has the ctypes type of each parameter."""
 
-    def __init__(self, binary: Binary, index: int, signature: Sequence[str]) -> None:
+    def __init__(self, binary: Binary, index: int, signature: Sequence[type]) -> None:
         self.name, self._index, self._context = binary.entry, index, _primary_context(index)
         self._block = binary.threads, binary.shared_bytes
         loading = f"loading {self.name}"
@@ -74,21 +74,23 @@ class Function:
             ):
                 checked(driver.cuFuncSetAttribute(self._handle, attribute, value), loading)
 
-        # The arguments are packed into one buffer, 8-byte aligned each, that a fixed array of pointers leads into.
-        formats = [f"{parameter}0Q" for parameter in signature]
-        self._layout = struct.Struct("".join(formats))
-        self._buffer = ctypes.create_string_buffer(self._layout.size + 128)  # a struct's tail padding is read too
-        starts = [ctypes.addressof(self._buffer) + struct.calcsize("".join(formats[:i])) for i in range(len(formats))]
+        # The arguments are written to one structure, and the driver gets a fixed array of pointers to its fields.
+        fields = [(f"parameter{place}", kind) for place, kind in enumerate(signature)]
+        padding = ("padding", ctypes.c_char * 64)  # the driver also reads what `alignas` adds to a C++ struct's end
+        layout = type("Arguments", (ctypes.Structure,), {"_fields_": [*fields, padding]})
+        self._arguments = layout()
+        self._write = self._arguments.__init__
+        starts = [ctypes.addressof(self._arguments) + getattr(layout, name).offset for name, _ in fields]
         self._pointers = (ctypes.c_void_p * len(starts))(*starts)
         self._parameters = ctypes.addressof(self._pointers)
         self._lock = threading.Lock()
 
     def launch(self, grid: Grid, *arguments: object, cluster: int = 1, dependent: bool = True) -> None:
-        """With `dependent` the kernel may start early, and must itself wait for the one ahead of it."""
+        """With `dependent` the kernel is launched with PDL, and must follow its rules."""
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         config = _config(grid, self._block, cluster, dependent, stream)
         with self._lock:
-            self._layout.pack_into(self._buffer, 0, *arguments)
+            self._write(*arguments)
             driver.cuCtxPushCurrent(self._context)  # `on_device`, without a generator's microsecond
             result = driver.cuLaunchKernelEx(config, self._handle, self._parameters, 0)
             driver.cuCtxPopCurrent()
@@ -114,7 +116,7 @@ def _config(grid: Grid, block: tuple[int, int], cluster: int, dependent: bool, s
 
 
 @cache
-def load(kernel: Kernel, index: int, signature: Sequence[str]) -> Function:
+def load(kernel: Kernel, index: int, signature: Sequence[type]) -> Function:
     return Function(fetch(kernel), index, signature)
 
 

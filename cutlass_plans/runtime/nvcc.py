@@ -14,6 +14,8 @@ from pathlib import Path
 from ..errors import PlanError
 from .kernel import Binary, source_digest
 
+COMMON_HEADERS = Path(__file__).with_name("csrc")  # every kernel may include these
+
 FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-lineinfo", "-Xptxas=-v")
 # The CUDA runtime is linked statically and hidden, so a library needs only the driver, whatever torch brought.
 LIBRARY_FLAGS = ("-shared", "--no-compress", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=--exclude-libs=ALL,-s")
@@ -47,7 +49,7 @@ def ingredients(source: str, arch: str, headers: Path, flags: Sequence[str] = ()
     """All that decides what nvcc makes of `source`. `flags` are those beyond FLAGS."""
     return {
         "source": source,
-        "headers": source_digest(headers),
+        "headers": source_digest(headers, COMMON_HEADERS),
         "flags": " ".join((*FLAGS, *flags, *filter(None, map(os.environ.get, _FLAG_VARIABLES)))),
         "arch": arch,
         "nvcc": nvcc_version(),
@@ -58,14 +60,14 @@ def ingredients(source: str, arch: str, headers: Path, flags: Sequence[str] = ()
 def compile_cubin(source: str, arch: str, entry: str, threads: int, shared_bytes: int, headers: Path) -> Binary:
     """A cubin whose kernel `entry` is declared extern "C"."""
     image, log = run_nvcc(source, arch, headers, ["-cubin"])
-    return Binary(image, entry, threads, shared_bytes, *_registers_and_spills(log), log)
+    return Binary(image, entry, threads, shared_bytes, *_registers_and_spills(log), f"nvcc {nvcc_version()}", log)
 
 
 def compile_library(source: str, arch: str, entry: str, headers: Path, flags: Sequence[str] = LIBRARY_FLAGS) -> Binary:
     """A shared library whose C function `entry` launches its kernel, and so needs no launch parameters."""
     with _library_slots():
         image, log = run_nvcc(source, arch, headers, flags)
-    return Binary(image, entry, 0, 0, *_registers_and_spills(log), log)
+    return Binary(image, entry, 0, 0, *_registers_and_spills(log), f"nvcc {nvcc_version()}", log)
 
 
 def run_nvcc(source: str, arch: str, headers: Path, flags: Sequence[str]) -> tuple[bytes, str]:
@@ -79,6 +81,7 @@ def run_nvcc(source: str, arch: str, headers: Path, flags: Sequence[str]) -> tup
         *flags,
         f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}",  # -arch would compile everything twice
         f"-I{headers}",
+        f"-I{COMMON_HEADERS}",
         f"-I{_cutlass().locate_file('cutlass_library/source/include')}",
         f"-L{nvcc.parents[1] / 'lib'}",  # the wheel keeps its libraries here, and its nvcc looks in lib64
         "-o=kernel.out",

@@ -40,6 +40,7 @@ def main(request: str, folder: str) -> None:
         "shared_bytes": kernel.metadata.shared,
         "registers": max(map(int, re.findall(r"Used (\d+) registers", log))),
         "spill_bytes": sum(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+        "toolchain": f"Triton {triton.__version__}",
         "log": log,
     }
     Path(folder, "kernel.cubin").write_bytes(kernel.asm["cubin"])

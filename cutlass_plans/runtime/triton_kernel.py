@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from ctypes import c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata, util
@@ -17,7 +18,8 @@ from ..errors import PlanError
 from .kernel import Binary, source_digest
 
 _COMPILER = Path(__file__).with_name("triton_compiler.py")
-_STRUCT_CODES = {"i32": "i", "i64": "q", "u32": "I", "u64": "Q", "fp32": "f"}
+_OPTIONS = {"enable_fp_fusion": True}  # the default up to Triton 3.9, but not after it
+_SCALARS = {"i32": c_int32, "i64": c_int64, "u32": c_uint32, "u64": c_uint64, "fp32": c_float}
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,9 @@ class TritonFunction:
     def _load(self, device: Any) -> Any:
         from .launch import device_arch, load  # it imports torch, which compiling does not need
 
-        codes = "".join("P" if kind.startswith("*") else _STRUCT_CODES[kind] for kind, _ in self.parameters)
-        # Triton adds two pointers, to scratch memory that our kernels do not use.
-        self._loaded[device.index] = load(self.kernel(device_arch(device)), device.index, codes + "PP")
+        signature = [c_void_p if kind.startswith("*") else _SCALARS[kind] for kind, _ in self.parameters]
+        signature += [c_void_p, c_void_p]  # Triton adds these, for scratch memory that our kernels do not use
+        self._loaded[device.index] = load(self.kernel(device_arch(device)), device.index, tuple(signature))
         return self._loaded[device.index]
 
 
@@ -111,6 +113,7 @@ class TritonKernel:
             "function": repr(self.function),
             "source": self.interface,
             "driver": source_digest(_COMPILER),
+            "options": repr(_OPTIONS),
             "arch": self.arch,
             "triton": version,
         }
@@ -123,7 +126,7 @@ class TritonKernel:
             "parameters": function.parameters,
             "constants": dict(function.constants),
             "capability": int(re.sub(r"\D", "", self.arch)),
-            "options": {"num_warps": function.warps, "num_stages": function.stages},
+            "options": {"num_warps": function.warps, "num_stages": function.stages, **_OPTIONS},
         }
         with tempfile.TemporaryDirectory(prefix="mirgemm-") as folder:
             environment = {key: value for key, value in os.environ.items() if not key.startswith("TRITON_")}

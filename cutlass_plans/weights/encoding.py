@@ -11,7 +11,7 @@ from .formats import FORMATS, INT4_GROUPS
 ZeroPoints = Literal["none", "integer", "float"]
 
 TILE_ROWS = 16  # rows of one tensor-core A fragment
-STEP = 64  # the K of one packed tile, and one 128-byte swizzled row of BF16
+K_BLOCK = 64  # the K of one packed tile, and one 128-byte swizzled row of BF16
 
 
 class Encoding(NamedTuple):
@@ -57,8 +57,8 @@ class Encoding(NamedTuple):
 
     @property
     def scale_span(self) -> int:
-        """The K that one record of scales covers. A record is what a lane loads at once: a step's scales, at least."""
-        return max(STEP, self.group)
+        """The K that one record of scales covers. A record is what a lane loads at once: a K block's scales, at least."""
+        return max(K_BLOCK, self.group)
 
     @property
     def scale_bytes(self) -> int:

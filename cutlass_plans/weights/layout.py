@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .encoding import STEP, TILE_ROWS, Encoding
+from .encoding import K_BLOCK, TILE_ROWS, Encoding
 
 _CHUNK_WORDS = 1 << 21  # bounds the temporaries of a bit permutation to some tens of megabytes
 
@@ -34,8 +34,8 @@ _FP8_PLACES = [8 * byte + bit for byte in (0, 2, 1, 3) for bit in range(8)]  # e
 _PLACES = {"e2m1": _FP4_PLACES, "u4": _INT4_PLACES, "e4m3": _FP8_PLACES}  # by the type of a code
 
 # A row-major tile's axes, and their packed order.
-#   4 bits: tile, row half, g, step, 16 of K, K half, t                     (a byte is a register)
-#   8 bits: tile, row half, g, step, 32 of K, 16 of K, K half, t, odd k     (two 16-byte loads a lane)
+#   4 bits: tile, row half, g, K block, 16 of K, K half, t                     (a byte is a register)
+#   8 bits: tile, row half, g, K block, 32 of K, 16 of K, K half, t, odd k     (two 16-byte loads a lane)
 _CODE_AXES = {4: (4, 2, 4), 8: (2, 2, 2, 4, 2)}
 _CODE_ORDER = {4: (0, 3, 2, 6, 4, 5, 1), 8: (0, 3, 4, 2, 7, 5, 6, 1, 8)}
 # Scales: tile, row half, g, record, word, the two bytes of a half word.
@@ -44,7 +44,7 @@ _SCALE_ORDER = (0, 3, 2, 4, 1, 5)
 
 def tile_codes(codes: Tensor, encoding: Encoding) -> Tensor:
     """Row-major bytes, in whole tiles -> int32 [rows / 16, K / 64, words]."""
-    axes = _code_axes(len(codes), codes.shape[1] * 8 // encoding.code_bits // STEP, encoding)
+    axes = _code_axes(len(codes), codes.shape[1] * 8 // encoding.code_bits // K_BLOCK, encoding)
     by_lane = codes.reshape(axes).permute(_CODE_ORDER[encoding.code_bits])
     return _move_bits(by_lane, _PLACES[encoding.element]).view(axes[0], axes[3], -1)
 
@@ -66,8 +66,8 @@ def untile_scales(words: Tensor, encoding: Encoding) -> Tensor:
     return _unpermute(words.view(torch.uint8), _scale_axes(len(words) * TILE_ROWS, records, encoding), _SCALE_ORDER)
 
 
-def _code_axes(rows: int, steps: int, encoding: Encoding) -> tuple[int, ...]:
-    return (rows // TILE_ROWS, 2, 8, steps, *_CODE_AXES[encoding.code_bits])
+def _code_axes(rows: int, k_blocks: int, encoding: Encoding) -> tuple[int, ...]:
+    return (rows // TILE_ROWS, 2, 8, k_blocks, *_CODE_AXES[encoding.code_bits])
 
 
 def _scale_axes(rows: int, records: int, encoding: Encoding) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from . import block_scaled as block_scaled_layout
 from . import layout
-from .encoding import STEP, TILE_ROWS, Encoding, Gate, ceil_div, round_up
+from .encoding import K_BLOCK, TILE_ROWS, Encoding, Gate, ceil_div, round_up
 from .formats import FP4_GROUP
 from .recoding import dequantize, recode
 from .weight import Weight
@@ -42,13 +42,13 @@ class Form(NamedTuple):
         return rows if self.encoding.format == "bf16" else round_up(rows, TILE_ROWS)
 
     @property
-    def steps(self) -> int:
-        return ceil_div(self.in_features, STEP)
+    def k_blocks(self) -> int:
+        return ceil_div(self.in_features, K_BLOCK)
 
     @property
     def columns(self) -> int:
         """Packed K. TMA needs BF16 rows of whole 16 bytes."""
-        return round_up(self.in_features, 8 if self.encoding.format == "bf16" else STEP)
+        return round_up(self.in_features, 8 if self.encoding.format == "bf16" else K_BLOCK)
 
     @property
     def records(self) -> int:

@@ -1,6 +1,7 @@
 """A decode step's norms, RoPE, store and attention as one launch, for the usual head sizes."""
 
 import math
+from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cutlass_plans.gemm import Card
-from cutlass_plans.runtime import CudaKernel, Kernel
+from cutlass_plans.runtime import CudaKernel, Kernel, fields
 from cutlass_plans.runtime.launch import Function, load
 from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.kernels.attention import attend, attend_kernels
@@ -17,12 +18,22 @@ from mirgemm.model.kernels.heads import COUNTERS, Context, Heads
 from mirgemm.model.kernels.rope import rope_kernels, rotate_and_store
 
 _MAX_ROWS = 65535  # the grid's limit
-_PARAMS = ("14P4q2i3f",)  # of csrc/decode_params.cuh
 _RESIDENT_WARPS = {64: 16, 128: 16, 256: 8}  # on a multiprocessor, by head size: a warp holds a page in its registers
 _WARPS = (8, 4)  # of a block
 _MAX_SPLIT = 6  # blocks of a cluster
 _MAX_PARTS = 16  # clusters that share a long sequence
 _BUSY_WARPS = 12  # for each multiprocessor. Fewer are spread unevenly, and more clusters do not all fit at once.
+
+
+class _Params(Structure):
+    """The twin of `Params` in csrc/decode_params.cuh."""
+
+    _fields_ = (
+        *fields(c_void_p, "out pages partials arrivals q k v table lengths slots frequencies sinks q_weight k_weight"),
+        *fields(c_int64, "q_stride k_stride v_stride table_stride"),
+        *fields(c_int, "window split"),
+        *fields(c_float, "scale rope_scale eps"),
+    )
 
 
 def store_and_attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, deterministic: bool) -> Tensor:
@@ -69,13 +80,12 @@ def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Contex
     function = _loaded(description, q.get_device(), warps)
     tensors = (out, context.pages, partials, heads.arrivals, q, k, v, context.table, context.lengths, context.slots)
     constants = (heads.frequencies, heads.sinks, heads.q_weight, heads.k_weight)
-    function.launch(
-        (split * parts, clusters, rows),
+    params = _Params(
         *(0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *constants)),
         *(q.stride(0), k.stride(0), v.stride(0), context.table.stride(0)),
         *(heads.window, split, heads.scale, description.rope.scale, heads.eps),
-        cluster=split,
     )
+    function.launch((split * parts, clusters, rows), params, cluster=split)
     return out
 
 
@@ -105,7 +115,9 @@ def decode_kernel(description: AttentionDescription, arch: str, warps: int) -> C
         "SHARED_BYTES": shared_bytes,
     }
     folder, blocks = Path(__file__).with_name("csrc"), _RESIDENT_WARPS[dim] // warps
-    return CudaKernel(folder, "attend_decode", tuple(constants.items()), 32 * warps, blocks, shared_bytes, arch)
+    return CudaKernel(
+        folder, "attend_decode", _Params, tuple(constants.items()), 32 * warps, blocks, shared_bytes, arch
+    )
 
 
 def _heads_of_a_block(description: AttentionDescription) -> int:
@@ -115,4 +127,4 @@ def _heads_of_a_block(description: AttentionDescription) -> int:
 
 @cache
 def _loaded(description: AttentionDescription, device: int, warps: int) -> Function:
-    return load(decode_kernel(description, Card.of(device).arch, warps), device, _PARAMS)
+    return load(decode_kernel(description, Card.of(device).arch, warps), device, (_Params,))

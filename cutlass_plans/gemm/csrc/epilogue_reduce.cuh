@@ -1,9 +1,11 @@
-// The epilogue for few tokens. It adds, in a fixed order, the sums of the warps and of the cluster's blocks that shared
-// K, and writes any N in either type.
+// The epilogue of split-K. It adds the partial sums of the block's warps and of the cluster's blocks, in a fixed order,
+// and writes BF16 or FP32 with no demand on N.
 #pragma once
 
+#include <cstring>
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "cluster.cuh"
 #include "epilogue.cuh"
 
 namespace mirgemm {
@@ -11,13 +13,13 @@ namespace mirgemm {
 template <class T>
 struct ReduceEpilogue {
   static constexpr int PITCH = T::PITCH;
-  static_assert(T::PARTIAL_BYTES <= T::RING_BYTES && T::ROWS <= T::CONSUMERS);
+  static_assert(T::PARTIAL_BYTES <= T::PIPELINE_BYTES && T::ROWS <= T::CONSUMERS);
 
   const Params& p;
   const Work& work;
   Affine affine;
 
-  // Made before the mainloop, which hides this load.
+  // The epilogue is made before the mainloop, so that this load is hidden behind it.
   __device__ ReduceEpilogue(const Params& p, const Work& work, const Role<T>&)
       : p(p), work(work), affine(Affine::of(p, work, threadIdx.x % T::ROWS)) {}
 
@@ -30,7 +32,8 @@ struct ReduceEpilogue {
     else
       synchronize<T::CONSUMERS>(1);
 
-    // A thread takes two runs of four rows of a token: a gate's and its up's, or one from each half of the tile.
+    // A thread takes two runs of four rows for one token. With a gate they are four gate rows and their up rows.
+    // Without one, there is a run in each half of the tile.
     constexpr int RUNS = T::ROWS / 8;
     const int first = __clusterRelativeBlockRank() * T::CONSUMERS + threadIdx.x;
     for (int item = first; item < work.tokens * RUNS; item += split() * T::CONSUMERS) {
@@ -47,7 +50,7 @@ struct ReduceEpilogue {
         write(token, work.first_row + row + apart, y[1]);
       }
     }
-    if (split() > 1) {  // a block's shared memory must outlive its readers
+    if (split() > 1) {  // a block must not exit while another still reads its shared memory
       __syncwarp();
       cute::cluster_arrive_relaxed();
       cute::cluster_wait();
@@ -57,9 +60,9 @@ struct ReduceEpilogue {
  private:
   __device__ int split() const { return T::PERSISTENT ? 1 : p.split; }
 
-  __device__ static Affine* affines() { return reinterpret_cast<Affine*>(shared_memory() + T::RING_BYTES); }
+  __device__ static Affine* affines() { return reinterpret_cast<Affine*>(shared_memory() + T::PIPELINE_BYTES); }
 
-  // A block with only one tile has no more use for its ring.
+  // A block with only one tile has finished with its pipeline stages, so the partial sums take their place.
   __device__ static float* partials() {
     return T::PERSISTENT ? reinterpret_cast<float*>(affines() + T::ROWS) : reinterpret_cast<float*>(shared_memory());
   }
@@ -75,30 +78,39 @@ struct ReduceEpilogue {
           mine[(i / 4 * 8 + i % 2) * PITCH + 16 * role.row_tile(m) + i % 4 / 2 * 8] = sums[m][i];
   }
 
+  // Adds two runs of four rows over the warps and blocks that split K, and applies the rows' scales and biases.
   __device__ void gather(int token, int row, int apart, float (&y)[2][4]) const {
-    constexpr int BATCH = 4;  // parts in flight together
+    constexpr int BATCH = 4;  // partial sums that are loaded together
     const int parts = split() * T::K_GROUPS;
-    float4 totals[2] = {};
+    float totals[2][4] = {};
     for (int first = 0; first < parts; first += BATCH) {
-      float4 loaded[BATCH][2] = {};
+      float loaded[BATCH][2][4] = {};
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
         if (const int part = first + i; part < parts) {
           const float* from = partials() + (part % T::K_GROUPS * T::TOKENS + token) * PITCH + row;
-          if (split() > 1) from = static_cast<const float*>(__cluster_map_shared_rank(from, part / T::K_GROUPS));
-          loaded[i][0] = *reinterpret_cast<const float4*>(from);
-          loaded[i][1] = *reinterpret_cast<const float4*>(from + apart);
+          load_run(from, part / T::K_GROUPS, loaded[i][0]);
+          load_run(from + apart, part / T::K_GROUPS, loaded[i][1]);
         }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i)
 #pragma unroll
-        for (int j = 0; j < 8; ++j) (&totals[j / 4].x)[j % 4] += (&loaded[i][j / 4].x)[j % 4];
+        for (int j = 0; j < 8; ++j) totals[j / 4][j % 4] += loaded[i][j / 4][j % 4];
     }
 #pragma unroll
-    for (int j = 0; j < 8; ++j) y[j / 4][j % 4] = affines()[row + j / 4 * apart + j % 4]((&totals[j / 4].x)[j % 4]);
+    for (int j = 0; j < 8; ++j) y[j / 4][j % 4] = affines()[row + j / 4 * apart + j % 4](totals[j / 4][j % 4]);
   }
 
-  // Each output has one writer, so adding in memory is as repeatable as a load and a store, and waits for nothing.
+  // Four sums from the cluster's block `rank`. A persistent block has no cluster.
+  __device__ static void load_run(const float* from, int rank, float (&to)[4]) {
+    if constexpr (T::PERSISTENT)
+      memcpy(to, __builtin_assume_aligned(from, 16), sizeof to);
+    else
+      cluster_load(cluster_address(from, rank), to);
+  }
+
+  // The residual is added by a reduction in memory, which waits for no load. Each output has one writer, so the result
+  // is repeatable.
   __device__ void write(int token, int column, const float (&y)[4]) const {
     const int64_t at = (work.first_token + token) * p.out_stride + column;
     float* wide = static_cast<float*>(p.out) + at;
@@ -109,7 +121,8 @@ struct ReduceEpilogue {
     } else if (whole && !p.fp32 && uintptr_t(narrow) % 8 == 0) {
       const uint2 pairs{round_pair(y[0], y[1]), round_pair(y[2], y[3])};
       if (p.accumulate)
-        asm volatile("red.global.add.noftz.v2.bf16x2 [%0], {%1, %2};" ::"l"(narrow), "r"(pairs.x), "r"(pairs.y));
+        asm volatile("red.global.add.noftz.v2.bf16x2 [%0], {%1, %2};" ::"l"(narrow), "r"(pairs.x), "r"(pairs.y)
+                     : "memory");
       else
         *reinterpret_cast<uint2*>(narrow) = pairs;
     } else {

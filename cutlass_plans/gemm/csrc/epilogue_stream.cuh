@@ -18,7 +18,7 @@ struct StreamEpilogue {
   const Work& work;
   Affine affines[T::WARP_TILES][2];
 
-  // Made before the mainloop, which hides these loads.
+  // The epilogue is made before the mainloop, so that these loads are hidden behind it.
   __device__ StreamEpilogue(const Params& p, const Work& work, const Role<T>& role) : p(p), work(work) {
 #pragma unroll
     for (int m = 0; m < T::WARP_TILES; ++m)
@@ -32,7 +32,8 @@ struct StreamEpilogue {
 #pragma unroll
     for (int piece = 0; piece < T::WARP_TILES * CHUNKS; ++piece) {
       const int m = piece / CHUNKS, chunk = piece % CHUNKS;
-      char* buffer = shared_memory() + T::RING_BYTES + (group * T::BUFFERS + piece % T::BUFFERS) * STAGED_TOKENS * 128;
+      char* buffer =
+          shared_memory() + T::PIPELINE_BYTES + (group * T::BUFFERS + piece % T::BUFFERS) * STAGED_TOKENS * 128;
       if (piece == 0 || piece >= T::BUFFERS) {
         if (is_leader()) piece == 0 ? cute::tma_store_wait<0>() : cute::tma_store_wait<T::BUFFERS - 1>();
         synchronize<128>(1 + group);
@@ -49,7 +50,7 @@ struct StreamEpilogue {
     }
   }
 
-  // The buffers must outlive the copies.
+  // A block must not exit while TMA still reads its buffers.
   __device__ static void drain() {
     if (is_leader()) cute::tma_store_wait<0>();
   }
@@ -86,9 +87,9 @@ struct StreamEpilogue {
     }
   }
 
-  // TMA clips a box only at the tensor's edge, but an expert's tokens end anywhere. So the map has two axes of tokens,
-  // which add up: one as long as the box, entered so late that only `count` tokens fit, and one that says where they
-  // end.
+  // TMA clips a box only at the tensor's edge, but an expert's tokens can end anywhere. So the output's map has two
+  // axes of tokens, whose indices are added. The first is exactly one box long, and starting at `late` on it clips the
+  // box to `count` tokens. The second places the end of those tokens in the output.
   __device__ void send(const char* buffer, int row, int token) const {
     if (const int count = min(work.tokens - token, STAGED_TOKENS); count > 0 && row < p.rows) {
       const int column = p.gated ? row / 2 : row, late = STAGED_TOKENS - count, end = work.first_token + token + count;

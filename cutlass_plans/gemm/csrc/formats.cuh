@@ -1,8 +1,9 @@
-// A format is a policy: how many words a lane loads for one step, and how they widen to the BF16 A fragment of each
-// 16 of K. `layout.py` places the bits, and `recoding.py` defines the results.
+// A format is a policy: how many words of scales a lane loads for one K block, and how its codes are dequantized to the
+// BF16 A fragment of each 16 of K. `weights/layout.py` places the bits, and `weights/recoding.py` is the reference.
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <cuda_bf16.h>
 
 namespace mirgemm {
@@ -10,15 +11,22 @@ namespace mirgemm {
 // Registers 0 and 2 are of row g, 1 and 3 of row g + 8.
 using Fragment = uint32_t[4];
 
-__device__ inline __nv_bfloat162 as_pair(uint32_t bits) { return reinterpret_cast<__nv_bfloat162&>(bits); }
-__device__ inline uint32_t as_bits(__nv_bfloat162 pair) { return reinterpret_cast<uint32_t&>(pair); }
+template <class To, class From>
+__device__ To bit_cast(const From& from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
-// A word of scales has row g low and row g + 8 high. The choice of half is free: it is a modifier of the operand.
+__device__ inline __nv_bfloat162 as_pair(uint32_t bits) { return bit_cast<__nv_bfloat162_raw>(bits); }
+__device__ inline uint32_t as_bits(__nv_bfloat162 pair) { return bit_cast<uint32_t>(__nv_bfloat162_raw(pair)); }
+
+// A word of scales has row g in its low half and row g + 8 in its high half. Picking a half costs no instruction.
 __device__ inline __nv_bfloat162 of_register(uint32_t rows, int reg) {
   return reg % 2 ? __high2bfloat162(as_pair(rows)) : __low2bfloat162(as_pair(rows));
 }
 
-// (word & mask) | ones. The compiler makes two instructions of it when both are constants.
+// (word & mask) | ones. Written in C++ with two constants, it would compile to two instructions.
 __device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t ones) {
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(word), "r"(mask), "r"(ones));
@@ -32,7 +40,7 @@ __device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t o
 //
 // Rotating by 0, 3 or 6 brings a, b or c into place; B and C come from the other half. The bits of d move by three
 // different distances, which one multiplication does without a carry.
-__device__ inline void widen_e2m1(uint32_t word, uint32_t scales, Fragment& a) {
+__device__ inline void dequantize_e2m1(uint32_t word, uint32_t scales, Fragment& a) {
   const uint32_t placed[4] = {word, __funnelshift_r(word, word, 3), __funnelshift_r(word, word, 6),
                               (word & 0x001B001B) * (1 << 2 | 1 << 7 | 1 << 12)};
 #pragma unroll
@@ -40,16 +48,16 @@ __device__ inline void widen_e2m1(uint32_t word, uint32_t scales, Fragment& a) {
     a[reg] = as_bits(__hmul2_rn(as_pair(placed[reg] & 0x81C081C0), of_register(scales, reg)));
 }
 
-// Not widened: the tensor cores read it from shared memory as it lies.
+// Not dequantized: the tensor cores read it from shared memory as it lies.
 struct Bf16 {
-  static constexpr int CODE_WORDS = 16, SCALE_WORDS = 0, RECORD_STEPS = 1;
+  static constexpr int SCALE_WORDS = 0, RECORD_K_BLOCKS = 1;
 };
 
 struct Fp8 {
-  static constexpr int CODE_WORDS = 8, SCALE_WORDS = 0, RECORD_STEPS = 1;
+  static constexpr int SCALE_WORDS = 0, RECORD_K_BLOCKS = 1;
 
   // seeeemmm -> s0000eee emmm0000, which is the value times 2^-120.
-  __device__ static void widen(const uint32_t* codes, const uint32_t*, int slice, Fragment& a) {
+  __device__ static void dequantize(const uint32_t* codes, const uint32_t*, int slice, Fragment& a) {
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
       const uint32_t high_bytes = codes[2 * slice + reg / 2] << (reg % 2 ? 0 : 8);
@@ -60,21 +68,21 @@ struct Fp8 {
 };
 
 struct Nvfp4 {
-  static constexpr int CODE_WORDS = 4, SCALE_WORDS = 2, RECORD_STEPS = 1;
+  static constexpr int SCALE_WORDS = 2, RECORD_K_BLOCKS = 1;
 
   // A scale eeeeemmm -> 0111eeee emmm0000.
-  __device__ static void widen(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
+  __device__ static void dequantize(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
     const uint32_t word = scales[slice / 2];
-    widen_e2m1(codes[slice], mask_and_set(slice % 2 ? word >> 4 : word << 4, 0x0FF00FF0, 0x70007000), a);
+    dequantize_e2m1(codes[slice], mask_and_set(slice % 2 ? word >> 4 : word << 4, 0x0FF00FF0, 0x70007000), a);
   }
 };
 
 struct Mxfp4 {
-  static constexpr int CODE_WORDS = 4, SCALE_WORDS = 1, RECORD_STEPS = 1;
+  static constexpr int SCALE_WORDS = 1, RECORD_K_BLOCKS = 1;
 
   // A scale eeeeeeee -> 0eeeeeee e0000000.
-  __device__ static void widen(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
-    widen_e2m1(codes[slice], (slice / 2 ? scales[0] >> 1 : scales[0] << 7) & 0x7F807F80, a);
+  __device__ static void dequantize(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
+    dequantize_e2m1(codes[slice], (slice / 2 ? scales[0] >> 1 : scales[0] << 7) & 0x7F807F80, a);
   }
 };
 
@@ -83,11 +91,11 @@ enum class ZeroPoints { None, Integer, Float };
 template <int GROUP, ZeroPoints ZEROS>
 struct Int4 {
   static constexpr int FIELDS = ZEROS == ZeroPoints::None ? 1 : 2;
-  static constexpr int CODE_WORDS = 4, SCALE_WORDS = (GROUP < 64 ? 64 / GROUP : 1) * FIELDS;
-  static constexpr int RECORD_STEPS = GROUP > 64 ? GROUP / 64 : 1;
+  static constexpr int SCALE_WORDS = (GROUP < 64 ? 64 / GROUP : 1) * FIELDS;
+  static constexpr int RECORD_K_BLOCKS = GROUP > 64 ? GROUP / 64 : 1;
 
   // qqqq -> 01000011 0000qqqq, which is 128 + q.
-  __device__ static void widen(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
+  __device__ static void dequantize(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
     const uint32_t* fields = scales + 16 * slice / GROUP * FIELDS;
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {

@@ -1,63 +1,72 @@
-// The mainloop on `mma.sync`: for few tokens, where a warp can work on as few as 16 rows, and for Blackwell.
+// The mainloop on `mma.sync`: for small M, where a warp can work on as few as 16 rows, and for cards without `wgmma`.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
-#include "ring.cuh"
+#include "pipeline.cuh"
 
 namespace mirgemm {
 
+// CuTe's atom for the emitted instruction. Another shape or type needs its own entry.
+template <int M, int N, int K, class A, class B, class C>
+struct MmaAtom;
+template <>
+struct MmaAtom<16, 8, 16, cutlass::bfloat16_t, cutlass::bfloat16_t, float> : cute::SM80_16x8x16_F32BF16BF16F32_TN {};
+
 // Four 8x8 matrices of a swizzled tile. Each lane names one row of one of them.
 __device__ inline void load_matrices(const char* tile, uint32_t row, int chunk, uint32_t (&to)[4]) {
-  const auto& source = *reinterpret_cast<const cute::uint128_t*>(tile + row * STEP_BYTES + (chunk ^ row % 8) * 16);
+  const auto& source = *reinterpret_cast<const cute::uint128_t*>(tile + row * K_BLOCK_BYTES + (chunk ^ row % 8) * 16);
   cute::SM75_U32x4_LDSM_N::copy(source, to[0], to[1], to[2], to[3]);
 }
 
-// Adds the next `stages` stages of the ring to the sums.
+// Adds the next `stages` stages of the pipeline to the sums.
 template <class T>
-__device__ void multiply(Ring<T>& ring, const Role<T>& role, int stages, typename T::Accumulators& sums) {
+__device__ void multiply(Pipeline<T>& pipeline, const Role<T>& role, int stages, typename T::Accumulators& sums) {
+  using I = typename T::Instruction;
+  using Atom = MmaAtom<I::M, I::N, I::K, typename I::ElementA, typename I::ElementB, typename I::ElementC>;
   const int lane = T::lane();
 #pragma unroll 1
-  for (; stages > 0; --stages, ring.advance()) {
-    ring.wait_until_full();
+  for (; stages > 0; --stages, pipeline.advance()) {
+    pipeline.wait_until_full();
 #pragma unroll
-    for (int i = 0; i < T::STEPS / T::K_GROUPS; ++i) {
-      const int step = role.step(i);
+    for (int i = 0; i < T::K_BLOCKS / T::K_GROUPS; ++i) {
+      const int k_block = role.k_block(i);
       Packed<T> packed[T::WARP_TILES];
       if constexpr (!T::DENSE)
 #pragma unroll
-        for (int m = 0; m < T::WARP_TILES; ++m) packed[m].load(ring, role.row_tile(m), step);
+        for (int m = 0; m < T::WARP_TILES; ++m) packed[m].load(pipeline, role.row_tile(m), k_block);
 
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         uint32_t b[T::OCTETS][4];  // 8 tokens by 32 of K
 #pragma unroll
         for (int n = 0; n < T::OCTETS; ++n)
-          load_matrices(ring.x(), step * T::TOKENS + 8 * n + lane % 8 % T::TOKENS, 4 * half + lane / 8, b[n]);
+          load_matrices(pipeline.x(), k_block * T::TOKENS + 8 * n + lane % 8 % T::TOKENS, 4 * half + lane / 8, b[n]);
 #pragma unroll
         for (int j = 0; j < 2; ++j)
 #pragma unroll
           for (int m = 0; m < T::WARP_TILES; ++m) {
             Fragment a;
             if constexpr (T::DENSE)
-              load_matrices(ring.codes() + (step * T::ROWS + 16 * role.row_tile(m)) * STEP_BYTES, lane % 16,
+              load_matrices(pipeline.codes() + (k_block * T::ROWS + 16 * role.row_tile(m)) * K_BLOCK_BYTES, lane % 16,
                             4 * half + 2 * j + lane / 16, a);
             else
-              packed[m].widen(2 * half + j, a);
+              packed[m].dequantize(2 * half + j, a);
 #pragma unroll
             for (int n = 0; n < T::OCTETS; ++n) {
               float* d = sums[m] + 4 * n;
-              cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[n][2 * j],
-                                                        b[n][2 * j + 1], d[0], d[1], d[2], d[3]);
+              Atom::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[n][2 * j], b[n][2 * j + 1], d[0], d[1], d[2],
+                        d[3]);
             }
           }
       }
     }
-    // The barrier does not order loads against TMA, which would refill the stage under one that is still in flight.
+    // The barrier does not order a warp's loads against TMA. Without this fence, TMA could refill the stage while an
+    // `ldmatrix` is still in flight.
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
-    ring.release();
+    pipeline.release();
   }
 }
 

@@ -1,12 +1,12 @@
-// The mainloop on `wgmma`, for many tokens on Hopper. While half a step is multiplied, the next half is widened.
+// The mainloop on `wgmma`, for larger M. While half a K block is multiplied, the next half is dequantized.
 #pragma once
 
-#include <cute/layout.hpp>  // first: the next one uses it
+#include <cute/layout.hpp>  // mma_sm90.hpp needs it, and does not include it
 
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
-#include "ring.cuh"
+#include "pipeline.cuh"
 
 namespace mirgemm {
 
@@ -16,19 +16,24 @@ __device__ inline uint64_t describe(const char* tile) {
   return cute::cast_smem_ptr_to_uint(tile) % (1 << 18) / 16 | 1ull << 16 | 1024ull / 16 << 32 | 1ull << 62;
 }
 
-template <class T, size_t... I>
-__device__ void wgmma(const Fragment& a, uint64_t b, float* d, std::index_sequence<I...>) {
-  using namespace cute;
-  using Atom = decltype(SM90::GMMA::rs_op_selector<bfloat16_t, bfloat16_t, float, Shape<_64, Int<T::TOKENS>, _16>>());
-  Atom::fma(a[0], a[1], a[2], a[3], b, d[I]...);
-}
+// CuTe's atoms for the emitted instruction, with A in registers (dequantized) or in shared memory (BF16).
+template <class I>
+struct WgmmaAtoms {
+  using A = typename I::ElementA;
+  using B = typename I::ElementB;
+  using C = typename I::ElementC;
+  using Shape = cute::Shape<cute::Int<I::M>, cute::Int<I::N>, cute::Int<I::K>>;
 
-template <class T, size_t... I>
-__device__ void wgmma(uint64_t a, uint64_t b, float* d, std::index_sequence<I...>) {
-  using namespace cute;
-  using Atom = decltype(SM90::GMMA::ss_op_selector<bfloat16_t, bfloat16_t, float, Shape<_64, Int<T::TOKENS>, _16>>());
-  Atom::fma(a, b, d[I]...);
-}
+  template <size_t... J>
+  __device__ static void fma(const Fragment& a, uint64_t b, C* d, std::index_sequence<J...>) {
+    decltype(cute::SM90::GMMA::rs_op_selector<A, B, C, Shape>())::fma(a[0], a[1], a[2], a[3], b, d[J]...);
+  }
+
+  template <size_t... J>
+  __device__ static void fma(uint64_t a, uint64_t b, C* d, std::index_sequence<J...>) {
+    decltype(cute::SM90::GMMA::ss_op_selector<A, B, C, Shape>())::fma(a, b, d[J]...);
+  }
+};
 
 // Keeps the compiler from moving ordinary uses of the sums in among the asynchronous ones.
 template <class T>
@@ -39,23 +44,23 @@ __device__ void pin(typename T::Accumulators& sums) {
     for (float& sum : tile) cute::warpgroup_fence_operand(sum);
 }
 
-// Adds the next `stages` stages of the ring to the sums.
+// Adds the next `stages` stages of the pipeline to the sums.
 template <class T>
-__device__ void multiply(Ring<T>& ring, const Role<T>& role, int stages, typename T::Accumulators& sums) {
+__device__ void multiply(Pipeline<T>& pipeline, const Role<T>& role, int stages, typename T::Accumulators& sums) {
   constexpr int SLICES = T::DENSE ? 4 : 2;  // of 16 along K, in one batch of instructions
-  Ring<T> previous;
+  Pipeline<T> previous;
   pin<T>(sums);
 #pragma unroll 1
-  for (int done = 0; done < stages; ++done, previous = ring, ring.advance()) {
-    ring.wait_until_full();
+  for (int done = 0; done < stages; ++done, previous = pipeline, pipeline.advance()) {
+    pipeline.wait_until_full();
 #pragma unroll
-    for (int i = 0; i < T::STEPS / T::K_GROUPS; ++i) {
-      const int step = role.step(i);
-      const uint64_t x = describe(ring.x() + step * T::TOKENS * STEP_BYTES);
+    for (int i = 0; i < T::K_BLOCKS / T::K_GROUPS; ++i) {
+      const int k_block = role.k_block(i);
+      const uint64_t x = describe(pipeline.x() + k_block * T::TOKENS * K_BLOCK_BYTES);
       Packed<T> packed[T::WARP_TILES];
       if constexpr (!T::DENSE)
 #pragma unroll
-        for (int m = 0; m < T::WARP_TILES; ++m) packed[m].load(ring, role.row_tile(m), step);
+        for (int m = 0; m < T::WARP_TILES; ++m) packed[m].load(pipeline, role.row_tile(m), k_block);
 
 #pragma unroll
       for (int first = 0; first < 4; first += SLICES) {
@@ -65,9 +70,10 @@ __device__ void multiply(Ring<T>& ring, const Role<T>& role, int stages, typenam
 #pragma unroll
           for (int m = 0; m < T::WARP_TILES; ++m)
             if constexpr (T::DENSE) {
-              a[j][m] = describe(ring.codes() + (step * T::ROWS + role.row_tile(m) / 4 * 64) * STEP_BYTES) + 2 * j;
+              a[j][m] =
+                  describe(pipeline.codes() + (k_block * T::ROWS + role.row_tile(m) / 4 * 64) * K_BLOCK_BYTES) + 2 * j;
             } else {
-              packed[m].widen(first + j, a[j][m]);
+              packed[m].dequantize(first + j, a[j][m]);
 #pragma unroll
               for (uint32_t& reg : a[j][m]) cute::warpgroup_fence_operand(reg);
             }
@@ -76,10 +82,11 @@ __device__ void multiply(Ring<T>& ring, const Role<T>& role, int stages, typenam
         for (int j = 0; j < SLICES; ++j)
 #pragma unroll
           for (int m = 0; m < T::WARP_TILES; ++m)
-            wgmma<T>(a[j][m], x + 2 * (first + j), sums[m], std::make_index_sequence<T::TOKENS / 2>());
+            WgmmaAtoms<typename T::Instruction>::fma(a[j][m], x + 2 * (first + j), sums[m],
+                                                     std::make_index_sequence<T::TOKENS / 2>());
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
-        // Its last batch has just finished, and so have the loads that fed it: they need no fence.
+        // The previous stage's last batch has now finished, and so have the loads that fed it, so no fence is needed.
         if (i == 0 && first == 0 && done > 0) previous.release();
       }
     }

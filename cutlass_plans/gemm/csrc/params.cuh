@@ -1,4 +1,4 @@
-// The one argument of every kernel. `tile_launch.py` packs it field by field.
+// The one argument of every kernel. Its twin is in `params.py`.
 #pragma once
 
 #include <cstdint>
@@ -19,19 +19,21 @@ struct Params {
   const float* column_scale;  // one for each packed row, or null
   const float* bias;          // likewise
   const int* offsets;         // where each expert's tokens begin, or null
-  const char* upcoming;       // the next product's weight
+  const char* upcoming;       // the next GEMM's weight, or null
   int64_t out_stride;
 
-  int upcoming_pieces;  // how much of it to prefetch
+  int upcoming_bytes;  // how much of that weight to prefetch
   int tokens, out_features;
   int rows;  // packed rows of one expert
   int experts;
-  int steps;          // of 64 along K
-  int segment_steps;  // K is summed in segments of this length, each from zero
-  int split;          // blocks of a cluster that take a segment each
-  int row_units, token_tiles, band;
-  int fresh_offsets;  // they may be a result of the kernel ahead
-  int stepwise;       // BF16 operands come a step at a time: their maps have no axis of steps
+  int k_blocks;
+  int split_k_blocks;  // the length of one split of K, which is summed from zero
+  int split;           // blocks of a cluster, which take one split each
+  int row_units;       // tiles along the rows, or pairs of them
+  int token_tiles;
+  int band;              // token tiles that are taken together: see `locate`
+  int wait_for_offsets;  // the previous kernel may have written them
+  int box_per_k_block;   // the tensor maps of BF16 operands have no axis of K blocks
   int accumulate, fp32, gated;
   Gate gate;
 };

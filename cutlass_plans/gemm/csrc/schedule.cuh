@@ -9,7 +9,7 @@ namespace mirgemm {
 struct Work {
   int first_token, tokens;  // no tokens: nothing is left to do
   int expert, first_row;
-  int first_step, end_step;
+  int first_k_block, end_k_block;
 };
 
 // Experts' token tiles are numbered in order. Each lane counts those of one expert, and a scan finds the tile's owner.
@@ -35,7 +35,7 @@ __device__ void find_expert(const Params& p, int tile, Work& work) {
 }
 
 // Called by a whole warp. Tiles are taken in bands of a few token tiles by all rows, so that the blocks which run
-// together share their operands in L2. The blocks of a cluster differ in their rows (a pair) or in their segment of K.
+// together share their operands in L2. The blocks of a cluster differ in their rows (a pair) or in their split of K.
 template <class T>
 __device__ Work locate(const Params& p, uint32_t index) {
   if (index >= uint32_t(p.row_units) * p.token_tiles) return {};
@@ -46,8 +46,8 @@ __device__ Work locate(const Params& p, uint32_t index) {
   Work work{token_tile * T::TOKENS, min(p.tokens - token_tile * T::TOKENS, T::TOKENS)};
   if (p.offsets) find_expert<T>(p, token_tile, work);
   work.first_row = (T::PAIR > 1 ? row_unit * T::PAIR + rank : row_unit) * T::ROWS;
-  work.first_step = T::PERSISTENT ? 0 : rank * p.segment_steps;
-  work.end_step = T::PERSISTENT ? p.steps : min(work.first_step + p.segment_steps, p.steps);
+  work.first_k_block = T::PERSISTENT ? 0 : rank * p.split_k_blocks;
+  work.end_k_block = T::PERSISTENT ? p.k_blocks : min(work.first_k_block + p.split_k_blocks, p.k_blocks);
   return work;
 }
 

@@ -1,35 +1,39 @@
-// What follows from a tile's configuration: the roles of the warps, and the shared memory. `tiles.py` describes the
-// configuration and counts the same bytes.
+// What follows from the configuration that `emitter.py` writes: the roles of the warps, and the shared memory.
+// `tiles.py` counts the same bytes, and the emitted source asserts that the two agree.
 //
 // The weight is the tensor cores' A operand and the tokens are their N side, so an accumulator is transposed: for each
 // 8 tokens, lane 4g + t holds rows g and g + 8 of tokens 2t and 2t + 1.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
+#include <cutlass/numeric_types.h>
 #include <type_traits>
 
 #include "formats.cuh"
 
 namespace mirgemm {
 
-constexpr int STEP_BYTES = 128;  // a row of 64 BF16 values
+constexpr int K_BLOCK_BYTES = 128;  // a K block is 64 of K, so this is one row of it in BF16
 constexpr int STAGED_TOKENS = 64;
 enum Operand { WEIGHT, X, PRODUCERS };  // a warp for each
 
 template <class Config>
 struct Tile : Config {
   using Format = typename Config::Format;
-  static constexpr bool DENSE = std::is_same_v<Format, Bf16>;
+  using Instruction = typename Config::Instruction;
+  static constexpr bool DENSE = std::is_same_v<typename Config::ElementWeight, typename Instruction::ElementA>;
+  // A lane's share of 16 rows by one K block of the weight.
+  static constexpr int CODE_WORDS = cutlass::sizeof_bits<typename Config::ElementWeight>::value;
 
   static constexpr int ROW_TILES = Config::ROW_WARPS * Config::WARP_TILES, ROWS = 16 * ROW_TILES;
   static constexpr int WARPS = Config::ROW_WARPS * Config::K_GROUPS, CONSUMERS = 32 * WARPS;
 
-  static constexpr int OCTETS = (Config::TOKENS + 7) / 8;  // fewer than 8 tokens are multiplied several times over
+  static constexpr int OCTETS = (Config::TOKENS + 7) / 8;  // groups of 8 tokens; a smaller tile repeats its tokens
 
-  static constexpr int RECORDS = (Config::STEPS + Format::RECORD_STEPS - 1) / Format::RECORD_STEPS;
+  static constexpr int RECORDS = (Config::K_BLOCKS + Format::RECORD_K_BLOCKS - 1) / Format::RECORD_K_BLOCKS;
   static constexpr int RECORD_WORDS = 8 * Format::SCALE_WORDS;
-  static constexpr int X_BYTES = Config::STEPS * Config::TOKENS * STEP_BYTES;
-  static constexpr int CODE_BYTES = ROW_TILES * Config::STEPS * Format::CODE_WORDS * 128;
+  static constexpr int X_BYTES = Config::K_BLOCKS * Config::TOKENS * K_BLOCK_BYTES;
+  static constexpr int CODE_BYTES = ROW_TILES * Config::K_BLOCKS * CODE_WORDS * 128;
   static constexpr int SCALE_BYTES = ROW_TILES * RECORDS * RECORD_WORDS * 4;
   static constexpr int SCALE_PITCH = (SCALE_BYTES + 127) / 128 * 128;
 
@@ -40,27 +44,27 @@ struct Tile : Config {
 
   // Shared memory: the stages' activations, codes and scales, then the epilogue's own, then the barriers.
   static constexpr int CODES_AT = Config::STAGES * X_BYTES, SCALES_AT = CODES_AT + Config::STAGES * CODE_BYTES;
-  static constexpr int RING_BYTES = (SCALES_AT + Config::STAGES * SCALE_PITCH + 1023) / 1024 * 1024;
+  static constexpr int PIPELINE_BYTES = (SCALES_AT + Config::STAGES * SCALE_PITCH + 1023) / 1024 * 1024;
   static constexpr int EPILOGUE_BYTES = Config::BUFFERS ? WARPS / 4 * Config::BUFFERS * STAGED_TOKENS * 128
                                                         : ROWS * 8 + Config::PERSISTENT * PARTIAL_BYTES;
   static constexpr int FULLS = Config::PACED ? PRODUCERS : 1;  // barriers that tell when a stage is full
-  static constexpr int SHARED_BYTES = RING_BYTES + EPILOGUE_BYTES + Config::STAGES * (FULLS + 1) * 8;
+  static constexpr int SHARED_BYTES = PIPELINE_BYTES + EPILOGUE_BYTES + Config::STAGES * (FULLS + 1) * 8;
 
-  using Accumulators = float[Config::WARP_TILES][4 * OCTETS];
+  using Accumulators = typename Instruction::ElementC[Config::WARP_TILES][4 * OCTETS];
 
-  // The compiler must know that a warp's index is uniform, to keep what follows from it in uniform registers.
+  // The shuffle tells the compiler that all lanes agree, so that it keeps addresses in uniform registers.
   __device__ static int warp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
   __device__ static int lane() { return threadIdx.x % 32; }
 };
 
-// A consumer warp takes every ROW_WARPS-th tile of 16 rows, and every K_GROUPS-th step.
+// A consumer warp takes every ROW_WARPS-th tile of 16 rows, and every K_GROUPS-th K block.
 template <class T>
 struct Role {
   int row_warp = T::warp() % T::ROW_WARPS;
   int k_group = T::K_GROUPS == 1 ? 0 : T::warp() / T::ROW_WARPS;
 
   __device__ int row_tile(int i) const { return i * T::ROW_WARPS + row_warp; }
-  __device__ int step(int i) const { return i * T::K_GROUPS + k_group; }
+  __device__ int k_block(int i) const { return i * T::K_GROUPS + k_group; }
 };
 
 __device__ inline char* shared_memory() {

@@ -4,6 +4,7 @@
 
 #include "merge.cuh"
 #include "new_token.cuh"
+#include "pdl.cuh"
 #include "page.cuh"
 
 namespace mirgemm {
@@ -42,8 +43,8 @@ __device__ void attend_decode(const Params& p) {
   const NewToken<C> token(p, position);
   if (p.split > 1) cute::cluster_wait();
 
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  pdl_wait();
+  pdl_launch_dependents();
   const bf16 *k = p.k + row * p.k_stride + kv_head * C::DIM, *v = p.v + row * p.v_stride + kv_head * C::DIM;
   token.prepare(p, p.q + row * p.q_stride + first_head * C::DIM, k, v, shared);
   __syncthreads();

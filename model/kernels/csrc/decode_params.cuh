@@ -1,4 +1,4 @@
-// The argument of the decode kernel, which `decode.py` packs field by field, and the parts of its shared memory.
+// The argument of the decode kernel, whose twin is in `decode.py`, and the parts of its shared memory.
 #pragma once
 
 #include <cstdint>

@@ -3,6 +3,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "cluster.cuh"
 #include "decode_params.cuh"
 
 namespace mirgemm {
@@ -46,8 +47,8 @@ __device__ void finish(const Params& p, Shared<C>& shared, int parts) {
     if (p.split == 1) {
       write(pair, block);
     } else {
-      void* owners = __cluster_map_shared_rank(shared.from_blocks, pair / share);
-      static_cast<Partial*>(owners)[rank * share + pair % share] = block;
+      const uint32_t owners = cluster_address(&shared.from_blocks[rank * share + pair % share], pair / share);
+      cluster_store(owners, {block.values.x, block.values.y, block.peak, block.total});
     }
   }
   if (p.split == 1) return;  // a sequence has several clusters only when they are as large as can be

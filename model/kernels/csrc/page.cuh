@@ -53,6 +53,10 @@ struct Half {
   }
 };
 
+__device__ inline uint32_t word(const uint4& words, int i) {
+  return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
+}
+
 template <class C>
 struct Softmax {
   using Keys = Half<C, false>;
@@ -92,7 +96,7 @@ struct Softmax {
       const __nv_bfloat162 pair = __floats2bfloat162_rn(scores[2 * row], scores[2 * row + 1]);
       asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
                    : "=r"(terms[row])
-                   : "r"(reinterpret_cast<const uint32_t&>(pair)));
+                   : "r"(__bfloat16_as_ushort(pair.x) | uint32_t(__bfloat16_as_ushort(pair.y)) << 16));
     }
   }
 
@@ -104,7 +108,7 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto halves = [&](int row, uint32_t which) {
-          return __byte_perm((&values.chunks[row][c].x)[i], (&values.chunks[row + 1][c].x)[i], which);
+          return __byte_perm(word(values.chunks[row][c], i), word(values.chunks[row + 1][c], i), which);
         };
         mma(sums[c][i], halves(0, LOWS), halves(0, HIGHS), halves(2, LOWS), halves(2, HIGHS), terms[0], terms[1]);
       }

@@ -10,9 +10,9 @@ def test_a_target_may_be_spelled_as_people_do(spelling):
     assert parse_arch(spelling) == "sm_90a"
 
 
-@pytest.mark.parametrize("spelling", ["sm_80", "sm_103a", "", "sm_90a; rm"])
+@pytest.mark.parametrize("spelling", ["sm_80", "sm_110a", "", "sm_90a; rm"])
 def test_another_target_is_refused_with_the_supported_ones(spelling):
-    with pytest.raises(ValueError, match="sm_90a, sm_100a, sm_120a"):
+    with pytest.raises(ValueError, match="sm_90a, sm_100a, sm_103a, sm_120a, sm_121a"):
         parse_arch(spelling)
 
 

@@ -1,13 +1,13 @@
-// The ring of stages in shared memory, which the producers fill by TMA and the consumers empty.
+// The pipeline: stages in shared memory, which the producer warps fill by TMA and the consumer warps empty.
 #pragma once
 
 #include "tile.cuh"
 
 namespace mirgemm {
 
-// One thread's place in the ring.
+// The stage that one thread has come to.
 template <class T>
-struct Ring {
+struct Pipeline {
   using Full = cutlass::arch::ClusterTransactionBarrier;
   using Empty = cutlass::arch::ClusterBarrier;
 
@@ -17,22 +17,23 @@ struct Ring {
   __device__ static void initialize() {
     if (const int stage = threadIdx.x; stage < T::STAGES) {
 #pragma unroll
-      for (int operand = 0; operand < T::FULLS; ++operand) Full::init(Ring{stage}.full(operand), PRODUCERS / T::FULLS);
-      Empty::init(Ring{stage}.empty(), T::WARPS * T::PAIR);
+      for (int operand = 0; operand < T::FULLS; ++operand)
+        Full::init(Pipeline{stage}.full(operand), PRODUCERS / T::FULLS);
+      Empty::init(Pipeline{stage}.empty(), T::WARPS * T::PAIR);
       cutlass::arch::fence_barrier_init();
     }
   }
 
-  // [step][token][64], with the 128-byte swizzle: 16-byte chunk c of row r lies at c ^ (r % 8).
+  // [K block][token][64], with the 128-byte swizzle: 16-byte chunk c of row r lies at c ^ (r % 8).
   __device__ char* x() const { return shared_memory() + stage * T::X_BYTES; }
-  // [row tile][step][words], but BF16 lies like the activations.
+  // [row tile][K block][words], but BF16 lies like the activations.
   __device__ char* codes() const { return shared_memory() + T::CODES_AT + stage * T::CODE_BYTES; }
   // [row tile][record][g][words]
   __device__ char* scales() const { return shared_memory() + T::SCALES_AT + stage * T::SCALE_PITCH; }
 
-  // The operands share one, unless the weight's producer must know when its own part has come.
+  // Both operands share one barrier, except in a paced tile, whose weight producer waits for its own loads.
   __device__ uint64_t* full(int operand) const {
-    const auto barriers = reinterpret_cast<uint64_t*>(shared_memory() + T::RING_BYTES + T::EPILOGUE_BYTES);
+    const auto barriers = reinterpret_cast<uint64_t*>(shared_memory() + T::PIPELINE_BYTES + T::EPILOGUE_BYTES);
     return barriers + operand % T::FULLS * T::STAGES + stage;
   }
   __device__ uint64_t* empty() const { return full(0) + T::FULLS * T::STAGES; }
@@ -48,7 +49,7 @@ struct Ring {
     Full::arrive_and_expect_tx(full(operand), bytes);
   }
 
-  // Called by a whole warp. Each producer of a pair writes to both blocks, so both must hear.
+  // Called by a whole warp. In a pair of blocks each producer writes to both, so the stage is released in both.
   __device__ void release() const {
     if constexpr (T::PAIR > 1)
       Empty::arrive(empty(), T::lane(), T::lane() < T::PAIR);
@@ -61,7 +62,7 @@ struct Ring {
   }
 };
 
-// A lane's share of one step of one row tile, still packed.
+// A lane's share of one K block of one row tile, still packed.
 template <class T>
 struct Packed {
   using Format = typename T::Format;
@@ -69,22 +70,24 @@ struct Packed {
     uint32_t words[Format::SCALE_WORDS ? Format::SCALE_WORDS : 1];
   };
 
-  uint4 codes[Format::CODE_WORDS / 4];
+  uint32_t codes[T::CODE_WORDS];
   Scales scales;
 
-  __device__ void load(const Ring<T>& ring, int row_tile, int step) {
-    constexpr int LOADS = Format::CODE_WORDS / 4;
+  __device__ void load(const Pipeline<T>& pipeline, int row_tile, int k_block) {
+    constexpr int LOADS = T::CODE_WORDS / 4;  // of 16 bytes
 #pragma unroll
-    for (int i = 0; i < LOADS; ++i)
-      codes[i] =
-          reinterpret_cast<const uint4*>(ring.codes())[((row_tile * T::STEPS + step) * LOADS + i) * 32 + T::lane()];
+    for (int i = 0; i < LOADS; ++i) {
+      const uint4 words = reinterpret_cast<const uint4*>(
+          pipeline.codes())[((row_tile * T::K_BLOCKS + k_block) * LOADS + i) * 32 + T::lane()];
+      codes[4 * i] = words.x, codes[4 * i + 1] = words.y, codes[4 * i + 2] = words.z, codes[4 * i + 3] = words.w;
+    }
     if constexpr (Format::SCALE_WORDS > 0) {
-      const int record = row_tile * T::RECORDS + step / Format::RECORD_STEPS;
-      scales = reinterpret_cast<const Scales*>(ring.scales())[record * 8 + T::lane() / 4];
+      const int record = row_tile * T::RECORDS + k_block / Format::RECORD_K_BLOCKS;
+      scales = reinterpret_cast<const Scales*>(pipeline.scales())[record * 8 + T::lane() / 4];
     }
   }
 
-  __device__ void widen(int slice, Fragment& a) const { Format::widen(&codes[0].x, scales.words, slice, a); }
+  __device__ void dequantize(int slice, Fragment& a) const { Format::dequantize(codes, scales.words, slice, a); }
 };
 
 }  // namespace mirgemm
