@@ -107,11 +107,11 @@ def test_a_killed_run_goes_on_where_it_stopped(job):
 
 
 def test_a_resumed_run_keeps_its_date(job):
-    (job.model / "chat_template.jinja").write_text("{{ strftime_now('%Y-%m-%d') }}")
+    (job.model / "chat_template.jinja").write_text("{{ strftime_now('%Y-%m-%d') }}{{ messages[0].content }}")
     job.run()
     edit_json(job.state, began="2001-02-03T04:05:06")
     job.output.write_text(job.output.read_text().splitlines(keepends=True)[0])
-    assert bytes(job.run()[2]["prompt_token_ids"]) == b"2001-02-03"
+    assert bytes(job.run()[2]["prompt_token_ids"]).startswith(b"2001-02-03")
 
 
 def test_only_the_same_job_is_resumed(job, tmp_path):
