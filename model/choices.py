@@ -21,4 +21,4 @@ def target_of(device: torch.device) -> str | None:
 
 
 def has_fp4_cores(arch: str | None) -> bool:
-    return arch is not None and TARGETS[arch].capability >= (10, 0)
+    return arch is not None and TARGETS[arch].fp4_instruction is not None

@@ -1,10 +1,12 @@
 """Writes a BF16 checkpoint as a quantized one, in compressed-tensors' spelling, whole or not at all."""
 
 import json
+import logging
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -13,15 +15,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
+from .architectures.parts import Matrix
 from .checkpoint import Checkpoint
 from .checkpoint.compressed_tensors import quantization_config, spelled
 from .checkpoint.files import INDEX, SINGLE, TEXT_FILES
+from .checkpoint.patterns import matches, matches_layer
 from .options import Options
 from .schemes import Schemes
 
 SHARD_BYTES = 2 << 30  # the most that is held in memory, but for one large tensor
 _COPIED = (*TEXT_FILES, "preprocessor_config.json", "processor_config.json", "LICENSE*", "NOTICE*")
 _WRITTEN = (*_COPIED, "config.json", INDEX, "model*.safetensors")
+_log = logging.getLogger("mirgemm")
 
 
 def export(
@@ -32,10 +37,16 @@ def export(
     device: torch.device | str = "cpu",
     search: bool = True,
     overwrite: bool = False,
+    ignore: Sequence[str] = (),
 ) -> int:
-    """Returns the bytes of the tensors. `device` does the quantizing; `search` is that of `quantize`."""
-    schemes, out = Schemes(checkpoint, Options(quantize=format), None), Path(out).expanduser().resolve()
+    """Returns the bytes of the tensors. `device` does the quantizing; `search` is that of `quantize`.
+
+    The layers that `ignore` matches stay in BF16.
+    """
+    schemes = Schemes(checkpoint, Options(quantize=format, ignore=tuple(ignore)), None)
+    out = Path(out).expanduser().resolve()
     assert checkpoint.folder is not None and schemes.options.quantize is not None
+    _check_ignore(schemes)
     check_destination(out, overwrite, checkpoint.folder)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
@@ -74,6 +85,17 @@ def check_destination(out: Path, overwrite: bool, source: Path | None = None) ->
         )
 
 
+def _check_ignore(schemes: Schemes) -> None:
+    checkpoint, matrices = schemes.checkpoint, [matrix for group in schemes.checkpoint.products for matrix in group]
+    if not any(map(schemes.quantizes, matrices)):
+        raise ValueError(f"ignore is {list(schemes.options.ignore)}, which leaves no layer to quantize")
+    layers = ["lm_head", *(matrix.name.replace("*", "0") for matrix in matrices)]
+    modules = {name.rpartition(".")[0] for name in checkpoint.tensors.source.headers}
+    for pattern in schemes.options.ignore:
+        if not any(matches_layer([pattern], n) for n in layers) and not any(matches([pattern], n) for n in modules):
+            _log.warning("ignore has %r, which matches no layer of %s.", pattern, checkpoint.name)
+
+
 def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
     return {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
 
@@ -81,26 +103,36 @@ def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
 def _tensors(schemes: Schemes, device: torch.device, search: bool, plain: list[str]) -> Iterator[tuple[str, Tensor]]:
     """Under the names that they had. Adds to `plain` the layers that keep their weights."""
     checkpoint = schemes.checkpoint
-    tensors, replaced = checkpoint.tensors, set()
+    tensors = checkpoint.tensors
     prefix = tensors.stored_names["model.norm.weight"].removesuffix("norm.weight")
-    groups = [group for group in checkpoint.products if any(map(schemes.quantizes, group))]
+    # Quantized experts are written one by one, and so are all that share a module with them.
+    modules = {_module(matrix) for group in checkpoint.products for matrix in group if schemes.quantizes(matrix)}
+    groups = [group for group in checkpoint.products if any(_module(matrix) in modules for matrix in group)]
     for group in tqdm(groups, "Quantizing", unit="projection", leave=False):
-        for module in {matrix.name.partition(".*.")[0] for matrix in group}:
-            replaced |= {f"{module}.{key}" for key in tensors.under(module)}
         for expert, layers in enumerate(checkpoint.read(group, device)):
             for matrix, (weight, bias) in zip(group, schemes.quantized(group, layers, search), strict=True):
-                name = matrix.name.replace("*", str(expert))
+                if _module(matrix) not in modules:
+                    continue
+                name = prefix + matrix.name.replace("*", str(expert)).removeprefix("model.")
+                plain += [name] * (weight.format == "bf16")
                 for key, tensor in (spelled(weight) | ({} if bias is None else {"bias": bias})).items():
-                    copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                    yield f"{prefix}{name.removeprefix('model.')}.{key}", copy
+                    yield f"{name}.{key}", tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    replaced = {f"{module}.{key}" for module in modules for key in tensors.under(module)}
     for name, stored in tensors.stored_names.items():
         if name not in replaced:
-            header = tensors.header(name)
+            header, module = tensors.header(name), stored.rpartition(".")[0]
             if not isinstance(header.dtype, torch.dtype):
                 tensors.refuse(name, f"has the unknown type {header.dtype}")
             if len(header.shape) == 2 and name.endswith(".weight"):
-                plain.append(stored.removesuffix(".weight"))
+                plain.append(module)
+            elif module.endswith(".experts"):  # stacked, though other libraries look for each expert's layers
+                plain.append(rf"re:{re.escape(module)}\..*")
             yield stored, tensors.read_unchecked(name, torch.device("cpu"))
+
+
+def _module(matrix: Matrix) -> str:
+    """Its own, or that of all the experts."""
+    return matrix.name.partition(".*.")[0]
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> int:

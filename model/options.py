@@ -9,11 +9,12 @@ from .choices import ACTIVATIONS, checked_choice
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `LLM` with these names."""
+    """The arguments of `LLM` with these names, and one more."""
 
     quantize: str | None = None
     activations: str = "auto"
     deterministic: bool = False
+    ignore: tuple[str, ...] = ()  # of `mirgemm quantize`: patterns of the layers that `quantize` leaves in BF16
 
     def __post_init__(self) -> None:
         if self.quantize is not None:

@@ -9,6 +9,7 @@ from cutlass_plans.weights import FP4_GROUP, Encoding, Weight, largest_group, qu
 
 from .architectures.parts import Matrix
 from .checkpoint import PLAIN, Checkpoint, Linear, Scheme
+from .checkpoint.patterns import matches_layer
 from .choices import has_fp4_cores
 from .errors import ActivationsError
 from .layers.building import has_input_scale
@@ -21,6 +22,7 @@ class Schemes:
     def __init__(self, checkpoint: Checkpoint, options: Options, arch: str | None) -> None:
         self.checkpoint, self.options, self.arch = checkpoint, options, arch
         projections = [matrix for group in checkpoint.products for matrix in group if matrix.role == "projection"]
+        self._ignored = {matrix for matrix in projections if _is_ignored(matrix, options.ignore)}
         self.group_size = 0  # for `quantize`: one for the whole model, so that its layers share their binaries
         if options.quantize:
             if found := {s.encoding.format for m in projections for s in checkpoint.schemes(m)} - {"bf16"}:
@@ -29,7 +31,9 @@ class Schemes:
                     f"{' and '.join(sorted(found))}; expected a BF16 checkpoint"
                 )
             try:
-                self.group_size = largest_group(options.quantize, (matrix.shape[1] for matrix in projections))
+                self.group_size = largest_group(
+                    options.quantize, (m.shape[1] for m in projections if self.quantizes(m))
+                )
             except ValueError as error:
                 raise ValueError(f"The layers of {checkpoint.name} cannot be quantized: {error}") from None
         if options.activations == "fp4":
@@ -53,7 +57,7 @@ class Schemes:
         return list(dict.fromkeys([*found, self.in_memory(matrix), *[PLAIN] * tied]))
 
     def quantizes(self, matrix: Matrix) -> bool:
-        return self.options.quantize is not None and matrix.role == "projection"
+        return self.options.quantize is not None and matrix.role == "projection" and matrix not in self._ignored
 
     def read(self, group: Sequence[Matrix], device: torch.device) -> Iterator[list[Linear]]:
         """As `Checkpoint.read`, but refuses an input scale that is needed and of no use."""
@@ -102,3 +106,10 @@ class Schemes:
         return ActivationsError(
             f'FP4 activations need a calibrated input scale, but {scale} {fault}. Use activations="bf16".'
         )
+
+
+def _is_ignored(matrix: Matrix, patterns: Sequence[str]) -> bool:
+    found = {matches_layer(patterns, one.name) for one in matrix.each_expert()} if patterns else {False}
+    if len(found) > 1:
+        raise ValueError(f"ignore matches only some of {matrix.name}; a layer's experts must all have one format")
+    return found.pop()

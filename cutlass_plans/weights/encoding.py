@@ -57,7 +57,7 @@ class Encoding(NamedTuple):
 
     @property
     def scale_span(self) -> int:
-        """The K that one record of scales covers. A record is what a lane loads at once: a K block's scales, at least."""
+        """The K that one record of scales covers. A lane loads a whole record for each K block."""
         return max(K_BLOCK, self.group)
 
     @property

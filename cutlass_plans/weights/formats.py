@@ -22,6 +22,7 @@ class Format(NamedTuple):
 FORMATS = {
     "bf16": Format("bf16", "Bf16", 16, torch.bfloat16),
     "fp8": Format("e4m3", "Fp8", 8, torch.float8_e4m3fn),
+    "fp8_block": Format("e4m3", "Fp8Block", 8, torch.float8_e4m3fn, (torch.float32, torch.bfloat16), 128, 4),
     "nvfp4": Format("e2m1", "Nvfp4", 4, torch.uint8, (torch.float8_e4m3fn,), 16, 1),
     "mxfp4": Format("e2m1", "Mxfp4", 4, torch.uint8, (torch.uint8,), 32, 1),
     "int4": Format("u4", "Int4", 4, torch.uint8, _FLOATS, 0, 2),

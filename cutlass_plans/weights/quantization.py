@@ -1,4 +1,4 @@
-"""Rounds a dense matrix to a 4-bit format, with the scale for each block that leaves the least squared error."""
+"""Rounds a dense matrix to FP8, or to a 4-bit format with the scale for each block that leaves the least error."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +10,7 @@ from .encoding import Encoding
 from .formats import FORMATS, FP4_GROUP, INT4_GROUPS
 from .weight import Weight, join_nibbles
 
-QUANTIZABLE = ("nvfp4", "mxfp4", "int4")
+QUANTIZABLE = ("nvfp4", "mxfp4", "int4", "fp8")
 
 # Values that are rounded at once. On the CPU they stay in its cache; on a GPU they outlast their launches.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 23
@@ -21,7 +21,7 @@ _INT4_LEVELS = (7.0, 7.5, 8.0, 8.5, 9.0, 9.5, 10.0, 11.0)
 
 
 def quantize(weight: Tensor, format: str, *, group_size: int | None = None, search: bool = True) -> Weight:
-    """`weight` [N, K] as "nvfp4", "mxfp4" or symmetric "int4", on the same device.
+    """`weight` [N, K] as "nvfp4", "mxfp4", symmetric "int4", or "fp8" with a scale for each row, on the same device.
 
     INT4's `group_size` is by default the largest of 128, 64 and 32 that divides K; -1 is a whole row. Without `search`
     a block's scale follows from its largest magnitude alone.
@@ -34,6 +34,9 @@ def quantize(weight: Tensor, format: str, *, group_size: int | None = None, sear
     least, most = map(float, torch.aminmax(weight))
     if not math.isfinite(least) or not math.isfinite(most):
         raise ValueError("weight holds NaN or infinity; expected finite values")
+
+    if name == "fp8":
+        return _fp8(weight)
 
     # A power of two, so that its reciprocal is exact. Block scales stay below 256, which leaves the search room.
     tensor_scale = 2.0 ** max(math.frexp(max(-least, most) / 6)[1] - 8, -100) if name == "nvfp4" else 1.0
@@ -55,7 +58,9 @@ def parse_format(text: str) -> str:
 
 
 def largest_group(format: str, widths: Iterable[int]) -> int:
-    """The largest group of `format` that divides every one of these K."""
+    """The largest group of `format` that divides every one of these K. FP8's is -1, a whole row."""
+    if format == "fp8":
+        return -1
     widths, groups = sorted(set(widths)), INT4_GROUPS if format == "int4" else (FP4_GROUP[format],)
     for group in groups:
         if all(k % group == 0 for k in widths):
@@ -77,15 +82,26 @@ def encode_e2m1(magnitudes: Tensor, negative: Tensor) -> Tensor:
 
 
 def _group_size(format: str, k: int, asked: int | None) -> int:
-    if asked is None or asked == FP4_GROUP.get(format):
+    fixed = -1 if format == "fp8" else FP4_GROUP.get(format)
+    if asked is None or asked == fixed:
         return largest_group(format, [k])
-    if format != "int4":
-        raise ValueError(f"group_size is {asked!r}; {format} always has groups of {FP4_GROUP[format]}")
+    if fixed:
+        raise ValueError(f"group_size is {asked!r}; that of {format} is always {fixed}")
     group = k if asked == -1 else asked
     if not isinstance(group, int) or group < 2 or group % 2 or k % group:
         raise ValueError(f"group_size is {asked!r}; expected an even divisor of K, {k}")
     Encoding.int4(group, k)
     return group
+
+
+def _fp8(weight: Tensor) -> Weight:
+    """A row's maximum becomes E4M3's, 448. Scales are BF16 values, which is how other libraries load them."""
+    least, most = torch.aminmax(weight, dim=1, keepdim=True)
+    scales = (torch.maximum(-least, most).float() / 448).clamp_(min=2.0**-126).bfloat16().float()
+    codes, step = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn), max(_GPU_CHUNK // weight.shape[1], 1)
+    for rows, own, out in zip(weight.split(step), scales.split(step), codes.split(step), strict=True):
+        out.copy_((rows / own).clamp_(-448, 448))
+    return Weight("fp8", codes, row_scale=scales.flatten())
 
 
 def _nvfp4(blocks: Tensor, search: bool) -> tuple[Tensor, Tensor]:

@@ -103,12 +103,34 @@ def _dequantize_int4(codes: Tensor, scales: Tensor, encoding: Encoding) -> Tenso
     return values + second if encoding.zero_points == "float" else values
 
 
+def _recode_fp8_block(weight: Weight, scales: Tensor) -> Recoded:
+    """A scale becomes relative to the row's largest, and the sum of two BF16 values, which hold 16 of its bits.
+
+    Both are stored times 2^120, since a kernel makes 2^-120 of a code's value.
+    """
+    largest = scales.float().abs().amax(1, keepdim=True).clamp(min=torch.finfo().tiny)
+    relative = scales / largest * 2.0**120
+    high = relative.bfloat16()
+    low = relative - high
+    low *= low.abs() > relative.abs() * 2.0**-15  # so that float32 holds the sum that a kernel's FMA rounds
+    fields = torch.stack([high, low.bfloat16()], -1).flatten(1)
+    return Recoded(weight.codes.view(torch.uint8), fields.view(torch.uint8), largest.flatten())
+
+
+def _dequantize_fp8_block(codes: Tensor, scales: Tensor, encoding: Encoding) -> Tensor:
+    values = codes.view(torch.float8_e4m3fn).float()
+    fields = (scales.view(torch.bfloat16).float() * 2.0**-120).unflatten(1, (-1, 2))
+    high, low = fields.repeat_interleave(encoding.group, 1)[:, : values.shape[1]].unbind(2)
+    return values * high + (values * low).bfloat16()
+
+
 class _Codec(NamedTuple):
     recode: Callable[[Weight, Tensor], Recoded]  # is given the weight and its scales
     dequantize: Callable[[Tensor, Tensor, Encoding], Tensor]  # gives the values before their last rounding to BF16
 
 
 _CODECS = {
+    "fp8_block": _Codec(_recode_fp8_block, _dequantize_fp8_block),
     "nvfp4": _Codec(_recode_nvfp4, _dequantize_fp4),
     "mxfp4": _Codec(_recode_mxfp4, _dequantize_fp4),
     "int4": _Codec(_recode_int4, _dequantize_int4),

@@ -36,13 +36,14 @@ def decode_e8m0(exponents: Tensor) -> Tensor:
 class Weight:
     """An [N, K] matrix: `W[n, k] = (code[n, k] - zeros[n, group]) * scales[n, group] * row_scale[n]`.
 
-    | format | codes                 | scales                         |
-    |--------|-----------------------|--------------------------------|
-    | bf16   | bfloat16 [N, K]       |                                |
-    | fp8    | float8_e4m3fn [N, K]  |                                |
-    | nvfp4  | uint8 [N, K/2], E2M1  | float8_e4m3fn [N, K/16]        |
-    | mxfp4  | uint8 [N, K/2], E2M1  | uint8 [N, K/32], 2^(byte - 127)|
-    | int4   | uint8 [N, K/2], 0..15 | any float [N, groups]          |
+    | format    | codes                 | scales                                  |
+    |-----------|-----------------------|-----------------------------------------|
+    | bf16      | bfloat16 [N, K]       |                                         |
+    | fp8       | float8_e4m3fn [N, K]  |                                         |
+    | fp8_block | float8_e4m3fn [N, K]  | float32 or bfloat16 [N, ceil(K / 128)]  |
+    | nvfp4     | uint8 [N, K/2], E2M1  | float8_e4m3fn [N, K/16]                 |
+    | mxfp4     | uint8 [N, K/2], E2M1  | uint8 [N, K/32], 2^(byte - 127)         |
+    | int4      | uint8 [N, K/2], 0..15 | any float [N, groups]                   |
 
     A byte holds the even k in its low nibble.
     """
@@ -97,7 +98,7 @@ class Weight:
         return Weight("bf16", matrix.detach().bfloat16())
 
     @staticmethod
-    def from_awq(qweight: Tensor, scales: Tensor, zeros: Tensor) -> "Weight":
+    def from_awq(qweight: Tensor, scales: Tensor, zeros: Tensor, *, group: int | None = None) -> "Weight":
         """AWQ's GEMM layout: int32 [K, N/8] codes, [K/G, N] scales, and zeros packed alike or as floats [K/G, N]."""
         if scales.dim() != 2:
             raise ValueError(f"scales are {_describe(scales)}; expected [K/G, N]")
@@ -105,7 +106,8 @@ class Weight:
         if len(codes) % 2:
             raise ValueError(f"qweight is {_describe(qweight)}; expected an even K")
         zeros = zeros if zeros.is_floating_point() else _unpack_awq("zeros", zeros)
-        return Weight("int4", join_nibbles(codes.T).contiguous(), scales.T.contiguous(), zeros.t().contiguous())
+        codes = join_nibbles(codes.T).contiguous()
+        return Weight("int4", codes, scales.T.contiguous(), zeros.t().contiguous(), group=group)
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -11,7 +11,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or a Hugging Face id")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument(
-        "--quantize", type=str.lower, choices=("nvfp4", "mxfp4", "int4"), help="quantize a BF16 model while loading"
+        "--quantize",
+        type=str.lower,
+        choices=("nvfp4", "mxfp4", "int4", "fp8"),
+        help="quantize a BF16 model while loading",
     )
     parser.add_argument(
         "--activations",

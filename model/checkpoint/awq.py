@@ -6,7 +6,8 @@ from cutlass_plans.weights import Encoding, Weight
 
 from ..architectures.parts import Matrix
 from ..settings import Settings
-from .reader import Reader, Scheme, int4_encoding, int4_group
+from .int4 import declared_group, group_size
+from .reader import Reader, Scheme
 from .tensors import FLOATS, Module
 
 
@@ -22,7 +23,7 @@ class Awq(Reader):
             config.choice(key, ["gemm"], "gemm")
         if "llm" in str(config.get("backend")).lower():
             config.refuse("backend", "autoawq")
-        self._group = int4_group(config)
+        self._group = declared_group(config)
 
     def possible(self, matrix: Matrix) -> list[Scheme]:
         k = matrix.shape[1]
@@ -38,7 +39,8 @@ class Awq(Reader):
             module.refuse("qweight", f"cannot hold {n} outputs of {k} inputs; expected multiples of 8 and of 2")
         groups = module.expect("scales", FLOATS, (None, n)).shape[0]
         module.expect("qzeros", [torch.int32], (groups, n // 8))
-        return Scheme(int4_encoding(module, "scales", groups, "integer"))
+        return Scheme(Encoding.int4(group_size(module, "scales", groups, [self._group]), k, "integer"))
 
     def weight(self, module: Module, device: torch.device) -> Weight:
-        return Weight.from_awq(*(module.read(key, device) for key in ("qweight", "scales", "qzeros")))
+        codes, scales, zeros = (module.read(key, device) for key in ("qweight", "scales", "qzeros"))
+        return Weight.from_awq(codes, scales, zeros, group=group_size(module, "scales", len(scales), [self._group]))

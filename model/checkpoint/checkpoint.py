@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ from .source import HeadersOnly, TensorSource
 from .stacked import Stack
 from .tensors import FLOATS, Module, Tensors
 
-_CACHE_SCALES = ("k_scale", "v_scale", "kv_scale", "output_scale")  # under k_proj and v_proj, for an FP8 KV cache
+# Under q_proj, k_proj and v_proj. They serve a quantized KV cache alone, and the logits do not depend on them.
+_CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "kv_scale", "output_scale", "k_bias", "v_bias")
 _log = logging.getLogger("mirgemm")
 
 
@@ -82,9 +84,11 @@ class Checkpoint:
 
     def schemes(self, matrix: Matrix) -> list[Scheme]:
         """For each expert, or one for a dense matrix. Without headers it is what the configs lead one to expect."""
-        if not self.has_headers:
-            return [self.reader.predicted(matrix.each_expert()[0])] * max(matrix.experts, 1)
-        return [self._schemes[one.name] for one in matrix.each_expert()]
+        if self.has_headers:
+            return [self._schemes[matrix.name.replace("*", str(e))] for e in range(max(matrix.experts, 1))]
+        if matrix.name not in self._schemes:
+            self._schemes[matrix.name] = self.reader.predicted(replace(matrix, name=matrix.name.replace("*", "0")))
+        return [self._schemes[matrix.name]] * max(matrix.experts, 1)
 
     def possible(self, matrix: Matrix) -> list[Scheme]:
         """Every scheme that the matrix, or one of its experts, may turn out to have."""
@@ -119,7 +123,7 @@ class Checkpoint:
                 self.tensors.expect(vector.name, FLOATS, vector.stored_shape or (vector.length,))
             for group in self.products:
                 stack = self._stack(group)
-                shared = stack and stack.scheme(quantized=bool(self.reader.possible(group[0])))
+                shared = stack and stack.scheme()
                 for one in (one for matrix in group for one in matrix.each_expert()):
                     self._schemes[one.name] = shared or self._checked_scheme(one)
         if self.reader.wants_fp8_cache:
@@ -130,7 +134,7 @@ class Checkpoint:
         if not group[0].experts:
             return None
         routings = (layer.feed_forward.routing for layer in self.description.layers)
-        stack = Stack(self.tensors, group, any(routing and routing.stacked for routing in routings))
+        stack = Stack(self.tensors, group, self.reader, any(routing and routing.stacked for routing in routings))
         return stack if stack.is_used else None
 
     def _checked_scheme(self, matrix: Matrix) -> Scheme:

@@ -10,25 +10,21 @@ from cutlass_plans.weights import Encoding, Weight, ZeroPoints, ceil_div, split_
 
 from ..architectures.parts import Matrix
 from ..settings import Settings
-from .reader import (
-    PLAIN,
-    Reader,
-    Scheme,
-    check_groups,
-    fp8_scheme,
-    fp8_weight,
-    group_index,
-    int4_encoding,
-    int4_group,
-    matches,
-    nvfp4_scheme,
-    nvfp4_weight,
-)
+from .fp8 import BLOCK_WIDTH, FP8, FP8_BLOCK, Block, declared_block, fp8_scheme, fp8_weight
+from .int4 import declared_group, group_index, group_size
+from .nvfp4 import nvfp4_scheme, nvfp4_weight
+from .patterns import matches_layer
+from .reader import PLAIN, Reader, Scheme, check_groups
 from .tensors import FLOATS, Module
 
 _NVFP4_NAMES = ("weight_packed", "weight_global_scale", "input_global_scale")
-_FORMAT_NAMES = {"nvfp4": "nvfp4-pack-quantized", "mxfp4": "mxfp4-pack-quantized", "int4": "pack-quantized"}
-_READABLE = (*_FORMAT_NAMES.values(), "float-quantized", "naive-quantized", "mixed-precision", "dense")
+_FORMAT_NAMES = {
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "int4": "pack-quantized",
+    "fp8": "float-quantized",
+}
+_READABLE = (*_FORMAT_NAMES.values(), "naive-quantized", "mixed-precision", "dense")
 
 
 class CompressedTensors(Reader):
@@ -47,6 +43,9 @@ class CompressedTensors(Reader):
         self._groups = [group for group in map(groups.section, groups.values) if "weights" in group]
         self._config, self.wants_fp8_cache = config, "kv_cache_scheme" in config
         declared = [_declared(group, 128) for group in self._groups]
+        weights = [(group.section("weights"), scheme) for group, scheme in zip(self._groups, declared, strict=True)]
+        self.fp8_blocks = [_block(settings) for settings, scheme in weights if scheme == FP8_BLOCK]
+        self._int4_groups = [_int4_group(settings) for settings, scheme in weights if scheme.encoding.format == "int4"]
         self._mxfp4_inputs = Scheme(Encoding("mxfp4"), fp4_inputs=True) in declared
         # A lost weight_zero_point or weight_g_idx would pass for a valid layer, but for the config.
         int4 = [scheme for scheme in declared if scheme.encoding.format == "int4"]
@@ -57,10 +56,10 @@ class CompressedTensors(Reader):
         return [_declared(group, matrix.shape[1]) for group in self._groups]
 
     def predicted(self, matrix: Matrix) -> Scheme:
-        if matrix.role in ("projection", "head") and not matches(self._config.items("ignore", str), matrix.name):
+        if matrix.role in ("projection", "head") and not matches_layer(self._config.items("ignore", str), matrix.name):
             for name in (matrix.name, "Linear"):  # a target by name goes before one by class
                 for group in self._groups:
-                    if matches(group.items("targets", str), name):
+                    if matches_layer(group.items("targets", str), name):
                         return _declared(group, matrix.shape[1])
         return PLAIN
 
@@ -70,7 +69,7 @@ class CompressedTensors(Reader):
         module.known.add("input_zero_point")  # the activations stay BF16, or are symmetric
         match _format(module):
             case "fp8":
-                return fp8_scheme(module)
+                return fp8_scheme(module, self.fp8_blocks)
             case "nvfp4":
                 return nvfp4_scheme(module, *_NVFP4_NAMES)
             case "mxfp4":
@@ -86,7 +85,8 @@ class CompressedTensors(Reader):
             module.expect("weight_zero_point", [torch.int32, torch.int8], (ceil_div(n, 8) if packed else n, groups))
         if act_order := self._needs_order or "weight_g_idx" in module:
             module.expect("weight_g_idx", [torch.int32, torch.int64], (k,))
-        return Scheme(int4_encoding(module, "weight_scale", groups, zero_points), act_order)
+        size = group_size(module, "weight_scale", groups, self._int4_groups)
+        return Scheme(Encoding.int4(size, k, zero_points), act_order)
 
     def weight(self, module: Module, device: torch.device) -> Weight:
         if "weight_shape" in module:
@@ -95,15 +95,16 @@ class CompressedTensors(Reader):
                 module.refuse("weight_shape", f"holds {shape}; config.json calls for {list(module.shape)}")
         match _format(module):
             case "fp8":
-                return fp8_weight(module, device)
+                return fp8_weight(module, self.fp8_blocks, device)
             case "nvfp4":
                 return nvfp4_weight(module, *_NVFP4_NAMES, device, divisors=True)
             case "mxfp4":
                 exponents = module.tensors.read_e8m0(module.path("weight_scale"), device)
                 return Weight("mxfp4", module.read("weight_packed", device), exponents)
         codes, scales = module.read("weight_packed", device).view(torch.uint8), module.read("weight_scale", device)
-        index = group_index(module, "weight_g_idx", scales.shape[1], device)
-        return Weight("int4", codes, scales, _zeros(module, device), group_index=index)
+        size = group_size(module, "weight_scale", scales.shape[1], self._int4_groups)
+        index = group_index(module, "weight_g_idx", size, device)
+        return Weight("int4", codes, scales, _zeros(module, device), group_index=index, group=size)
 
 
 def _format(module: Module) -> str:
@@ -128,8 +129,8 @@ def _declared(group: Settings, k: int) -> Scheme:
     weights, inputs = group.section("weights"), group.section("input_activations")
     kind, bits = weights.choice("type", ["int", "float"], "int"), weights.integer("num_bits", 8)
     if (kind, bits) == ("float", 8):
-        weights.choice("strategy", ["tensor", "channel"], "tensor")
-        return Scheme(Encoding("fp8"))
+        strategy = weights.choice("strategy", ["tensor", "channel", "block", "group"], "tensor")
+        return FP8 if strategy in ("tensor", "channel") else FP8_BLOCK
     if bits != 4:
         weights.refuse("num_bits", "4, or 8 for floats")
     if kind == "float":
@@ -137,12 +138,23 @@ def _declared(group: Settings, k: int) -> Scheme:
             weights.refuse("group_size", "16 for NVFP4 or 32 for MXFP4")
         fp4_inputs = (inputs.get("type"), inputs.get("num_bits")) == ("float", 4)
         return Scheme(Encoding("nvfp4" if weights.integer("group_size") == 16 else "mxfp4"), fp4_inputs=fp4_inputs)
-    by_group = weights.choice("strategy", ["group", "channel"], "group") == "group"
-    size = (int4_group(weights) if by_group else None) or k
+    size = _int4_group(weights) or k
     zero_points: ZeroPoints = "none" if weights.flag("symmetric", True) else "integer"
     return Scheme(
         Encoding.int4(size, k, zero_points), str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
     )
+
+
+def _int4_group(weights: Settings) -> int | None:
+    return declared_group(weights) if weights.choice("strategy", ["group", "channel"], "group") == "group" else None
+
+
+def _block(weights: Settings) -> Block:
+    if weights.choice("strategy", ["block", "group"]) == "block":
+        return declared_block(weights, "block_structure")
+    if weights.integer("group_size") != BLOCK_WIDTH:
+        weights.refuse("group_size", f"{BLOCK_WIDTH} for FP8")
+    return 1, BLOCK_WIDTH
 
 
 def quantization_config(format: str, group: int, plain: Sequence[str]) -> dict[str, Any]:
@@ -151,6 +163,7 @@ def quantization_config(format: str, group: int, plain: Sequence[str]) -> dict[s
         "nvfp4": {"type": "float", "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
         "mxfp4": {"type": "float", "strategy": "group", "scale_dtype": "torch.uint8"},
         "int4": {"type": "int", "strategy": "group"},
+        "fp8": {"type": "float", "strategy": "channel", "num_bits": 8, "group_size": None},
     }[format]
     name = _FORMAT_NAMES[format]
     return {
@@ -163,8 +176,10 @@ def quantization_config(format: str, group: int, plain: Sequence[str]) -> dict[s
 
 
 def spelled(weight: Weight) -> dict[str, Tensor]:
-    """The tensors of a weight that `quantize` made, by their last names."""
-    assert weight.scales is not None
+    """The tensors of a weight that is plain or that `quantize` made, by their last names."""
+    if weight.scales is None:
+        scale = {} if weight.row_scale is None else {"weight_scale": weight.row_scale[:, None].bfloat16()}
+        return {"weight": weight.codes, **scale}
     tensors = {"weight_packed": weight.codes, "weight_scale": weight.scales}
     if weight.format == "int4":
         tensors |= {"weight_packed": weight.codes.view(torch.int32), "weight_shape": torch.tensor(weight.shape)}

@@ -27,7 +27,7 @@ class Location:
         if not self.folder.is_dir():
             if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
                 raise CheckpointError(f"There is no folder {model}")
-            self.folder = _download(model, revision, ["config.json", INDEX, *SCHEME_FILES, *TEXT_FILES])
+            self.folder = _download(model, revision, ["config.json", INDEX, *SCHEME_FILES, *TEXT_FILES], optional=True)
             self._hub_id = model
         if not (self.folder / "config.json").is_file():
             raise CheckpointError(f"{model} has no config.json; expected a checkpoint in transformers' layout")
@@ -54,8 +54,10 @@ class Location:
         return Shards(self.folder, files, index)
 
 
-def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download  # a local model does not wait for this import
+def _download(hub_id: str, revision: str | None, patterns: list[str], optional: bool = False) -> Path:
+    """With `optional`, and the hub out of reach, those of the files that the cache has will do."""
+    # A local model does not wait for this import.
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
     try:
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=patterns))
@@ -65,7 +67,11 @@ def _download(hub_id: str, revision: str | None, patterns: list[str]) -> Path:
         cause = f"has no revision {revision!r}"
     except errors.RepositoryNotFoundError:
         cause = "is neither a folder nor a model on the Hugging Face hub. If it is private, set HF_TOKEN"
-    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+    except Exception as error:  # the HTTP client's errors, such as a dropped connection, share no narrower class
+        cached = try_to_load_from_cache(hub_id, "config.json", revision=revision)
+        if optional and isinstance(error, errors.LocalEntryNotFoundError) and isinstance(cached, str):
+            _log.warning("%s loads from the files that are cached. %s", hub_id, error)
+            return Path(cached).parent
         cause = (
             f"is not a folder, and cannot be fetched from the Hugging Face hub (a gated one needs HF_TOKEN): {error}"
         )

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..settings import Settings
+from .auto_round import AutoRound
 from .awq import Awq
 from .compressed_tensors import CompressedTensors
 from .files import SCHEME_FILES
+from .fp8 import Fp8
 from .gptq import Gptq
 from .model_optimizer import ModelOptimizer
 from .reader import Reader
@@ -17,6 +19,9 @@ READERS: dict[str, type[Reader]] = {
     "modelopt": ModelOptimizer,
     "awq": Awq,
     "gptq": Gptq,
+    "auto-round": AutoRound,
+    "intel/auto-round": AutoRound,
+    "fp8": Fp8,
     "mxfp4": GptOss,
 }
 

@@ -1,15 +1,18 @@
-"""Experts that share a tensor: gpt-oss's, in MXFP4 or BF16, and those that transformers 5 keeps fused."""
+"""Experts that share a tensor: gpt-oss's, and those that transformers 5 keeps fused."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
+from torch import Tensor
 
 from cutlass_plans.weights import Encoding, Weight
 
 from ..architectures.parts import Matrix
+from .fp8 import FP8, FP8_BLOCK, Block, block_grid, with_block_scales
 from .reader import PLAIN, Linear, Reader, Scheme, as_bfloat16
-from .tensors import FLOATS, Tensors
+from .source import Header
+from .tensors import FLOATS, SCALAR, SCALE_TYPES, Shape, Tensors
 
 _MXFP4 = Scheme(Encoding("mxfp4"))
 
@@ -24,62 +27,150 @@ class GptOss(Reader):
 
 
 class Stack:
-    """The tensors of one fused group of a layer's experts: gate and up, or down.
+    """The tensors of one fused group of a layer's experts: gate and up, or down. Their names share a stem.
 
-    In gpt-oss's layout gate and up alternate, and plain weights are [experts, K, N]. In the other, up follows gate, and
-    they are [experts, N, K] or, as Qwen3-VL was published, [experts, K, N].
+    In gpt-oss's layout gate and up alternate, and tensors are [experts, K, N] unless they are MXFP4. In the other, up
+    follows gate, and they are [experts, N, K] or, as Qwen3-VL was published, [experts, K, N].
     """
 
-    def __init__(self, tensors: Tensors, matrices: Sequence[Matrix], gpt_oss: bool) -> None:
-        self._tensors, self._matrices, self._gpt_oss = tensors, matrices, gpt_oss
+    def __init__(self, tensors: Tensors, matrices: Sequence[Matrix], reader: Reader, gpt_oss: bool) -> None:
+        self._tensors, self._matrices, self._reader, self._gpt_oss = tensors, matrices, reader, gpt_oss
         self._module = matrices[0].name.partition(".*.")[0]
-        self._name = f"{self._module}.{'gate_up' if len(matrices) == 2 else 'down'}_proj"
+        self._stem = f"{self._module}.{'gate_up' if len(matrices) == 2 else 'down'}_proj"
+        self._experts, self._shape = matrices[0].experts, (len(matrices) * matrices[0].shape[0], matrices[0].shape[1])
+        self._known: set[str] = set()
 
     @property
     def is_used(self) -> bool:
         """Some quantizers split gpt-oss's experts into linear layers."""
-        return self._name in self._tensors or (self._gpt_oss and not self._tensors.under(f"{self._module}.0"))
+        return self._has("") or (self._gpt_oss and not self._tensors.under(f"{self._module}.0"))
+
+    def scheme(self) -> Scheme:
+        """Checks the headers."""
+        if self._matrices[0].bias:
+            self._expect("_bias", FLOATS, (self._experts, self._shape[0]))
+        scheme = {"mxfp4": self._mxfp4_scheme, "nvfp4": self._nvfp4_scheme, "fp8": self._fp8_scheme}.get(
+            self._format, self._plain_scheme
+        )()
+        for name in (f"{self._module}.{key}" for key in self._tensors.under(self._module)):
+            if name.startswith(self._stem) and name not in self._known:
+                self._tensors.refuse(name, "is unknown, and skipping it could change the model")
+        return scheme
+
+    def read(self, device: torch.device) -> Iterator[list[Linear]]:
+        """Views, for each expert."""
+        count, n = len(self._matrices), self._matrices[0].shape[0]
+        biases = self._tensors.read(f"{self._stem}_bias", device) if self._matrices[0].bias else None
+        read = {"mxfp4": self._mxfp4, "nvfp4": self._nvfp4, "fp8": self._fp8}.get(self._format, self._plain)
+        parts = [slice(i, None, count) if self._gpt_oss else slice(i * n, (i + 1) * n) for i in range(count)]
+        for e, weight in enumerate(read(device)):
+            yield [(weight.rows(rows), None if biases is None else biases[e, rows]) for rows in parts]
+
+    def _plain_scheme(self) -> Scheme:
+        self._expect("", FLOATS, self._stored(*self._shape))
+        return PLAIN
+
+    def _plain(self, device: torch.device) -> Iterator[Weight]:
+        return map(Weight.dense, self._by_output(as_bfloat16(self._tensors.read(self._stem, device))))
+
+    def _mxfp4_scheme(self) -> Scheme:
+        shape = (self._experts, self._shape[0], self._groups("_blocks", 32))
+        self._expect("_blocks", [torch.uint8], (*shape, 16))
+        self._expect("_scales", [torch.uint8, torch.float8_e8m0fnu], shape)
+        return _MXFP4
+
+    def _mxfp4(self, device: torch.device) -> Iterator[Weight]:
+        blocks = self._tensors.read(f"{self._stem}_blocks", device).flatten(2)
+        return map(partial(Weight, "mxfp4"), blocks, self._tensors.read_e8m0(f"{self._stem}_scales", device))
+
+    def _nvfp4_scheme(self) -> Scheme:
+        """As Model Optimizer writes it."""
+        n, k = self._shape
+        self._expect("", [torch.uint8], self._stored(n, k // 2))
+        self._expect("_weight_scale", [torch.float8_e4m3fn], self._stored(n, self._groups("", 16)))
+        self._expect("_weight_scale_2", FLOATS, *self._scalars)
+        return Scheme(Encoding("nvfp4"), fp4_inputs=self._optional_scalars("_input_scale"))
+
+    def _nvfp4(self, device: torch.device) -> Iterator[Weight]:
+        codes, scales = (self._by_output(self._tensors.read(self._stem + s, device)) for s in ("", "_weight_scale"))
+        inputs = self._read_scalars("_input_scale") if self._has("_input_scale") else [None] * self._experts
+        for e, row_scale in enumerate(self._tensor_scales("_weight_scale_2", codes)):
+            own = (tensor[e].contiguous() for tensor in (codes, scales))
+            yield Weight("nvfp4", *own, row_scale=row_scale, input_scale=inputs[e])
+
+    def _fp8_scheme(self) -> Scheme:
+        self._expect("", [torch.float8_e4m3fn], self._stored(*self._shape))
+        for suffix in ("_input_scale", "_activation_scale"):  # the activations stay BF16
+            self._optional_scalars(suffix)
+        by_row = (self._experts, self._shape[0])
+        header = self._expect(self._fp8_scale, SCALE_TYPES, *self._block_shapes, by_row, *self._scalars)
+        return FP8_BLOCK if header.shape in self._block_shapes else FP8
+
+    def _fp8(self, device: torch.device) -> Iterator[Weight]:
+        codes = self._by_output(self._tensors.read(self._stem, device))
+        scales = self._tensors.read_scales(self._stem + self._fp8_scale, device)
+        if block := self._block_shapes.get(tuple(scales.shape)):
+            return map(partial(with_block_scales, block=block), codes, self._by_output(scales))
+        row_scales = scales if scales.numel() > self._experts else self._tensor_scales(self._fp8_scale, codes)
+        return (Weight("fp8", own, row_scale=scale) for own, scale in zip(codes, row_scales, strict=True))
 
     @property
+    def _format(self) -> str:
+        if self._has(""):
+            dtype = self._tensors.header(self._stem).dtype
+            return "nvfp4" if dtype == torch.uint8 else "fp8" if dtype == torch.float8_e4m3fn else "bf16"
+        return "mxfp4" if self._has("_blocks") or _MXFP4 in self._reader.possible(self._matrices[0]) else "bf16"
+
+    @property
+    def _fp8_scale(self) -> str:
+        return "_weight_scale" if self._has("_weight_scale") else "_scale_inv"
+
+    @property
+    def _block_shapes(self) -> dict[tuple[int, ...], Block]:
+        return {self._stored(*block_grid(self._shape, block)): block for block in self._reader.fp8_blocks}
+
+    @property
+    def _scalars(self) -> tuple[Shape, ...]:
+        """The shapes of one number for all experts, or for each."""
+        return (*SCALAR, (self._experts,), (self._experts, 1, 1))
+
+    @cached_property
     def _is_transposed(self) -> bool:
         """A square tensor cannot tell, but gate_up and down are never both square, and they agree."""
         first, tensors = self._matrices[0], self._tensors
         width, hidden = first.shape if len(self._matrices) == 2 else first.shape[::-1]
-        name, shape = ("down_proj", (width, hidden)) if width != hidden else ("gate_up_proj", (hidden, 2 * width))
+        name, outputs = ("down_proj", hidden) if width != hidden else ("gate_up_proj", 2 * width)
         name = f"{self._module}.{name}"
-        return self._gpt_oss or (name in tensors and tensors.header(name).shape[1:] == shape)
+        return self._gpt_oss or (name in tensors and tensors.header(name).shape[1:2] != (outputs,))
 
-    def scheme(self, quantized: bool) -> Scheme:
-        """`quantized` says which tensor to ask for if neither is there."""
-        tensors, name, first = self._tensors, self._name, self._matrices[0]
-        experts, n, k = first.experts, len(self._matrices) * first.shape[0], first.shape[1]
-        known = {f"{name}_bias"} if first.bias else set()
-        if first.bias:
-            tensors.expect(f"{name}_bias", FLOATS, (experts, n))
-        if plain := name in tensors or not (quantized or f"{name}_blocks" in tensors):
-            tensors.expect(name, FLOATS, (experts, k, n) if self._is_transposed else (experts, n, k))
-        else:
-            tensors.expect(f"{name}_blocks", [torch.uint8], (experts, n, k // 32, 16))
-            tensors.expect(f"{name}_scales", [torch.uint8, torch.float8_e8m0fnu], (experts, n, k // 32))
-            known |= {f"{name}_blocks", f"{name}_scales"}
-            if k % 32:
-                tensors.refuse(f"{name}_blocks", f"cannot hold {k} inputs; MXFP4 needs a multiple of 32")
-        for other in (f"{self._module}.{key}" for key in tensors.under(self._module)):
-            if other.startswith(name) and other not in (name, *known):
-                tensors.refuse(other, "is unknown, and skipping it could change the model")
-        return PLAIN if plain else _MXFP4
+    def _stored(self, outputs: int, inputs: int) -> tuple[int, ...]:
+        return (self._experts, inputs, outputs) if self._is_transposed else (self._experts, outputs, inputs)
 
-    def read(self, device: torch.device) -> Iterator[list[Linear]]:
-        """Views, for each expert."""
-        tensors, name, count = self._tensors, self._name, len(self._matrices)
-        biases = tensors.read(f"{name}_bias", device) if self._matrices[0].bias else None
-        if name in tensors:
-            dense = as_bfloat16(tensors.read(name, device))
-            weights = map(Weight.dense, dense.mT if self._is_transposed else dense)
-        else:
-            blocks, scales = tensors.read(f"{name}_blocks", device), tensors.read_e8m0(f"{name}_scales", device)
-            weights = map(partial(Weight, "mxfp4"), blocks.flatten(2), scales)
-        n = self._matrices[0].shape[0]
-        parts = [slice(i, None, count) if self._gpt_oss else slice(i * n, (i + 1) * n) for i in range(count)]
-        for e, weight in enumerate(weights):
-            yield [(weight.rows(rows), None if biases is None else biases[e, rows]) for rows in parts]
+    def _by_output(self, stored: Tensor) -> Tensor:
+        return stored.mT if self._is_transposed else stored
+
+    def _has(self, suffix: str) -> bool:
+        return self._stem + suffix in self._tensors
+
+    def _expect(self, suffix: str, dtypes: Sequence[torch.dtype], *shapes: Shape) -> Header:
+        self._known.add(self._stem + suffix)
+        return self._tensors.expect(self._stem + suffix, dtypes, *shapes)
+
+    def _optional_scalars(self, suffix: str) -> bool:
+        return self._has(suffix) and bool(self._expect(suffix, FLOATS, *self._scalars))
+
+    def _read_scalars(self, suffix: str) -> Sequence[float | None]:
+        values = self._tensors.read_unchecked(self._stem + suffix, torch.device("cpu"))
+        return values.float().flatten().expand(self._experts).tolist()
+
+    def _tensor_scales(self, suffix: str, codes: Tensor) -> Tensor:
+        """Float32 [experts, 1]."""
+        scales = self._tensors.read_scales(self._stem + suffix, codes.device).flatten().expand(self._experts)
+        for scale, own in zip(scales.tolist(), codes, strict=True):
+            self._tensors.check_tensor_scale(self._stem + suffix, scale, own)
+        return scales[:, None]
+
+    def _groups(self, suffix: str, group: int) -> int:
+        if (k := self._shape[1]) % group:
+            self._tensors.refuse(self._stem + suffix, f"cannot hold {k} inputs; it needs a multiple of {group}")
+        return k // group

@@ -10,10 +10,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from cutlass_plans.weights import decode_e8m0
+
 from ..errors import CheckpointError
 from .source import Header, TensorSource
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+SCALE_TYPES = (*FLOATS, torch.float8_e8m0fnu)
 SCALAR = ((), (1,), (1, 1))
 
 Shape = Sequence[int | None]  # None is any size but 0
@@ -24,6 +27,11 @@ _PREFIX = re.compile(r"^(language_model\.model\.|model\.language_model\.|)(?=emb
 
 def own_name(stored: str) -> str:
     return _PREFIX.sub("model.", stored).removeprefix("language_model.")
+
+
+def spellings(own: str) -> list[str]:
+    """The names under which a module may be stored."""
+    return [own, f"language_model.{own}", own.replace("model.", "model.language_model.", 1)]
 
 
 class Tensors:
@@ -74,6 +82,16 @@ class Tensors:
         if exponents.max() == 255:
             self.refuse(name, "holds 255, which is NaN in E8M0")
         return exponents
+
+    def read_scales(self, name: str, device: torch.device) -> Tensor:
+        """Of any of `SCALE_TYPES`, as float32."""
+        is_float = self.header(name).dtype in FLOATS
+        return self.read(name, device).float() if is_float else decode_e8m0(self.read_e8m0(name, device))
+
+    def check_tensor_scale(self, name: str, scale: float, codes: Tensor) -> None:
+        """A scale of zero is right only for a layer of zeros, and would silence any other."""
+        if not math.isfinite(scale) or (not scale and codes.view(torch.uint8).any()):
+            self.refuse(name, "is zero, NaN or infinite")
 
 
 @dataclass(frozen=True)

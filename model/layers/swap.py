@@ -9,7 +9,7 @@ from torch import Tensor
 from cutlass_plans.weights import FP4_GROUP, INT4_GROUPS, QUANTIZABLE, Weight
 from cutlass_plans.weights import quantize as quantized
 
-from ..checkpoint.reader import matches
+from ..checkpoint.patterns import matches
 from ..choices import checked_choice
 from .modules import Linear
 
@@ -33,7 +33,7 @@ def swap_linears(
 ) -> Model:
     """Replaces, in place, each `torch.nn.Linear` and each `Conv1D` of transformers, and returns the model.
 
-    With `quantize` ("nvfp4", "mxfp4" or "int4") the weights are quantized, but for those whose K the format cannot
+    With `quantize` (a format of `quantize`) the weights are quantized, but for those whose K the format cannot
     hold, which become BF16. Layers that `ignore` matches (names, globs or `re:` patterns) are left as they are, and so
     are those that share their weight with an embedding.
     """
@@ -60,6 +60,6 @@ def swap_linears(
 def _swapped(module: torch.nn.Module, format: str | None, deterministic: bool) -> SwappedLinear:
     dense = module.get_parameter("weight").detach()
     dense = dense if isinstance(module, torch.nn.Linear) else dense.T
-    fits = format and dense.shape[1] % FP4_GROUP.get(format, min(INT4_GROUPS)) == 0
+    fits = format == "fp8" or (format and dense.shape[1] % FP4_GROUP.get(format, min(INT4_GROUPS)) == 0)
     weight = quantized(dense, format) if format and fits else dense
     return SwappedLinear(weight, getattr(module, "bias", None), dense, deterministic)

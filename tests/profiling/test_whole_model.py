@@ -52,6 +52,6 @@ def test_perplexity_of_each_format(profile, tmp_path):
     text.write_text("A river carries sand to the sea. " * 3)
     status, output, _ = profile("perplexity", model, "--text", text, "--windows", 2, "--window-tokens", 9)
     rows = [line.split() for line in output.splitlines()[2:]]
-    assert status == 0 and [row[0] for row in rows] == ["bf16", "nvfp4", "mxfp4", "int4"]
+    assert status == 0 and [row[0] for row in rows] == ["bf16", "nvfp4", "mxfp4", "int4", "fp8"]
     assert all(float(figure) > 1 for row in rows for figure in row[1:])
     assert "expected 8 windows" in profile("perplexity", model, "--text", text)[2]

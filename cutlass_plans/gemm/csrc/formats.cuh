@@ -53,16 +53,32 @@ struct Bf16 {
   static constexpr int SCALE_WORDS = 0, RECORD_K_BLOCKS = 1;
 };
 
+// seeeemmm -> s0000eee emmm0000, which is the value times 2^-120.
+__device__ inline __nv_bfloat162 place_e4m3(const uint32_t* codes, int slice, int reg) {
+  const uint32_t high_bytes = codes[2 * slice + reg / 2] << (reg % 2 ? 0 : 8);
+  return as_pair((high_bytes & 0x80008000) | (high_bytes >> 4 & 0x07F007F0));
+}
+
 struct Fp8 {
   static constexpr int SCALE_WORDS = 0, RECORD_K_BLOCKS = 1;
 
-  // seeeemmm -> s0000eee emmm0000, which is the value times 2^-120.
   __device__ static void dequantize(const uint32_t* codes, const uint32_t*, int slice, Fragment& a) {
 #pragma unroll
+    for (int reg = 0; reg < 4; ++reg)
+      a[reg] = as_bits(__hmul2_rn(place_e4m3(codes, slice, reg), as_pair(0x7B807B80)));  // 2^120
+  }
+};
+
+// A float32 scale for 128 of K comes as two BF16 terms, high and low. One term would put the same error, of up to
+// 2^-8, on every weight of a block. With two, the only error that counts is the rounding of each weight.
+struct Fp8Block {
+  static constexpr int SCALE_WORDS = 2, RECORD_K_BLOCKS = 2;
+
+  __device__ static void dequantize(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
+#pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
-      const uint32_t high_bytes = codes[2 * slice + reg / 2] << (reg % 2 ? 0 : 8);
-      const uint32_t small = (high_bytes & 0x80008000) | (high_bytes >> 4 & 0x07F007F0);
-      a[reg] = as_bits(__hmul2_rn(as_pair(small), as_pair(0x7B807B80)));  // 2^120
+      const auto code = place_e4m3(codes, slice, reg);
+      a[reg] = as_bits(__hfma2(code, of_register(scales[0], reg), __hmul2_rn(code, of_register(scales[1], reg))));
     }
   }
 };

@@ -4,6 +4,10 @@ import cutlass_library as cutlass
 from cutlass_library import DataType, EpilogueScheduleType, KernelScheduleType, LayoutType, OpcodeClass
 from cutlass_library.gemm_operation import EmitGemmUniversal3xInstance, GemmOperation
 
+from ...runtime.structures import layout_asserts
+from ...runtime.targets import TARGETS
+from .arguments import Problem, Resources
+
 _SCALE_TYPES = {"nvfp4": DataType.ue4m3, "mxfp4": DataType.ue8m0}
 
 
@@ -23,6 +27,8 @@ def emit(format: str, arch: str, tile: tuple[int, int, int], cluster: int) -> st
         f"{emitter.emit(operation)}"
         f"using Gemm = mirgemm::StockGemm<{operation.procedural_name()}, {str(format != 'bf16').lower()}>;\n"
         "MIRGEMM_ENTRY_POINTS(Gemm)\n"
+        f"{layout_asserts(Problem, 'mirgemm::Problem')}\n"
+        f"{layout_asserts(Resources, 'mirgemm::Resources')}\n"
     )
 
 
@@ -44,8 +50,9 @@ def _hopper_bf16(tile: tuple[int, int, int], cluster: int) -> GemmOperation:
 
 def _block_scaled(format: str, arch: str, tile: tuple[int, int, int], cluster: int) -> GemmOperation:
     scale_type = _SCALE_TYPES[format]
+    # CUTLASS names a family of targets by its first: sm_103a runs the kernels of 100, and sm_121a those of 120.
     family = "Nvf4" if format == "nvfp4" else "Mxf4"
-    if arch == "sm_100a":
+    if TARGETS[arch].fp4_instruction == "tcgen05":
         # One instruction covers the whole tile, or both tiles of a cluster of two.
         capability, tile = 100, (tile[0] * cluster, tile[1], tile[2])
         instruction_shape = [tile[0], tile[1], 64]

@@ -2,13 +2,15 @@
 // A function that can fail returns null, or the cause. The caller makes the device's context current.
 #pragma once
 
-// Without these, CUTLASS leaves out the waits that make a dependent launch safe.
-// sm_120a shares Hopper's kernel, which with the first would call a method that its scheduler lacks.
+// Without these, CUTLASS leaves out the waits that PDL needs. sm_120a and sm_121a share Hopper's kernel class, but
+// under Hopper's macro that class calls a method that their tile scheduler lacks.
 #if __CUDA_ARCH__ == 900
 #define CUTLASS_ENABLE_GDC_FOR_SM90
 #else
 #define CUTLASS_ENABLE_GDC_FOR_SM100
 #endif
+
+#include "tensor_map.cuh"  // first: it changes how the others encode tensor maps
 
 #include <cutlass/cutlass.h>
 #include <cute/tensor.hpp>
@@ -19,7 +21,7 @@
 
 namespace mirgemm {
 
-// Mirrors Problem in library.py. Strides are between rows, in elements.
+// Mirrors Problem in arguments.py. Strides are between rows, in elements.
 struct Problem {
   void const *x, *x_scales, *weight, *weight_scales;
   float const *column_scale, *bias;
@@ -30,7 +32,7 @@ struct Problem {
   int swizzle, device, sm_count, dependent;
 };
 
-// Mirrors Resources in library.py.
+// Mirrors Resources in arguments.py.
 struct Resources {
   int threads, shared_bytes, stages;
 };

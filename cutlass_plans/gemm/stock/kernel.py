@@ -25,7 +25,8 @@ class StockKernel:
     @property
     def interface(self) -> str:
         # A shared library holds host code as well.
-        return f"{source_digest(_HERE, _HERE / 'emit.py')}-{platform.machine()}"
+        digest = source_digest(_HERE, nvcc.COMMON_HEADERS, _HERE / "emit.py", _HERE / "arguments.py")
+        return f"{digest}-{platform.machine()}"
 
     def source(self) -> str:
         from .emit import emit  # imports cutlass_library, which a bundle must not need

@@ -4,8 +4,9 @@ from torch import Tensor
 
 from ...weights.packing import PackedWeight
 from ..spec import Input, QuantizedInput
+from .arguments import Problem
 from .kernel import StockKernel
-from .library import Problem, load_library
+from .library import load_library
 
 
 class StockLaunch:

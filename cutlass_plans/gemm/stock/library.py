@@ -11,23 +11,8 @@ from ...errors import PlanError
 from ...runtime.launch import on_device
 from ...runtime.store import fetch
 from ...runtime.targets import warn_if_never_run
+from .arguments import Problem, Resources
 from .kernel import StockKernel
-
-_POINTERS = ("x", "x_scales", "weight", "weight_scales", "column_scale", "bias", "residual", "out")
-_STRIDES = ("x_stride", "weight_stride", "residual_stride", "out_stride")
-_COUNTS = ("tokens", "out_features", "in_features", "swizzle", "device", "sm_count", "dependent")
-
-
-class Problem(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in _POINTERS),
-        *((name, c_int64) for name in _STRIDES),
-        *((name, c_int) for name in _COUNTS),
-    )
-
-
-class Resources(ctypes.Structure):
-    _fields_ = (("threads", c_int), ("shared_bytes", c_int), ("stages", c_int))
 
 
 class Library:

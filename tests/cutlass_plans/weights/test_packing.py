@@ -50,8 +50,27 @@ def test_packing_keeps_the_values(encoding, n, groups):
     weight = random_weight(encoding, n, groups * max(encoding.group_size, 32))
     got, want = values(pack(weight)), weight.dequantize().double()
     assert not got[n:].any()
-    # An INT4 product is rounded to BF16. The other formats are exact.
-    assert (got[:n] - want).norm() <= (6e-3 if encoding.format == "int4" else 1e-7) * want.norm()
+    # A code times an INT4 or FP8 group's scale is rounded to BF16. The other formats are exact.
+    assert (got[:n] - want).norm() <= {"int4": 6e-3, "fp8_block": 2**-8}.get(encoding.format, 1e-7) * want.norm()
+    assert sum(tensor.nbytes for tensor in pack(weight).tensors[:2] if tensor is not None) == pack(weight).form.nbytes
+
+
+@given(st.integers(-100, 100), st.integers(1, 128))
+def test_a_float32_block_scale_is_not_rounded_before_it_multiplies(exponent, last):
+    codes = torch.randint(0x7F, (16, 256 + last), dtype=torch.uint8).view(torch.float8_e4m3fn)
+    weight = Weight("fp8_block", codes, (torch.rand(16, 3) - 0.5) * 2.0**exponent)
+    got, want = values(pack(weight)), weight.dequantize().double()
+    assert ((got - want).abs() <= (2**-8 + 2**-14) * want.abs()).all()  # one rounding to BF16, not two
+
+
+@given(st.sampled_from([32, 96, 128, 256]), st.integers(1, 3), st.integers(1, 3), st.booleans())
+def test_the_last_int4_group_may_be_short(group, whole, eights, has_zeros):
+    k, scales = whole * group + 8 * eights, 2.0 ** torch.randint(-4, 4, (5, whole + 1))
+    zeros = torch.randint(16, scales.shape, dtype=torch.uint8) if has_zeros else None
+    weight = Weight("int4", torch.randint(256, (5, k // 2), dtype=torch.uint8), scales, zeros, group=group)
+    index = torch.arange(k) // group
+    want = (split_nibbles(weight.codes).float() - (zeros[:, index] if has_zeros else 8)) * scales[:, index]
+    assert torch.equal(weight.dequantize(), want) and torch.equal(values(pack(weight))[:5], want.double())
 
 
 def test_every_nvfp4_scale_is_exact():

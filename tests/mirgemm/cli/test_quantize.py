@@ -20,7 +20,7 @@ def contents(folder):
     return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "fp8"])
 def test_compressed_tensors_reads_back_the_same_weights(tmp_path, format):
     assert quantize(ROOT / "llama-bf16", tmp_path, format=format) == 0
     QuantizationConfig.model_validate(json.loads((tmp_path / "config.json").read_text())["quantization_config"])
@@ -44,6 +44,26 @@ def test_shards_give_what_quantizing_while_loading_does(tmp_path, monkeypatch, n
     assert len(list(out.glob("*.safetensors"))) > 1 and (out / "tokenizer.json").read_text() == "{}"
     sample.path = out
     assert torch.equal(sample.logits(), want)
+
+
+def test_ignored_layers_stay_in_bf16_and_the_config_says_so(tmp_path, capsys, caplog):
+    source, out = ROOT / "gptoss-bf16", tmp_path / "out"
+    assert (
+        quantize(source, out, "--ignore", "k_proj", r"re:.*layers\.0\.mlp.*down", "--ignore", "layers.1.mlp", "typo")
+        == 0
+    )
+    assert "'typo'" in caplog.text and "k_proj" not in caplog.text
+    formats = {"0.self_attn.q_proj": "nvfp4", "0.self_attn.k_proj": "bf16", "0.mlp.experts.*.up_proj": "nvfp4"}
+    formats |= {"0.mlp.experts.*.down_proj": "bf16", "1.mlp.experts.*.up_proj": "bf16"}
+    down = "model.layers.0.mlp.experts.2.down_proj"
+    assert torch.equal(load_weight(out, down).codes, load_weight(source, down).codes)
+    for _ in ("by the tensors", "by the config"):
+        checkpoint = Checkpoint.open(out, weights=False)
+        found = {m.name.removeprefix("model.layers."): m for group in checkpoint.products for m in group}
+        assert {name: str(checkpoint.schemes(found[name])[0]) for name in formats} == formats
+        (out / "model.safetensors").unlink(missing_ok=True)
+    for pattern, message in (("experts.1", "only some"), ("layers", "no layer to quantize"), ("re:(", "invalid")):
+        assert quantize(source, tmp_path / "other", "--ignore", pattern) == 1 and message in capsys.readouterr().err
 
 
 def test_nothing_is_overwritten_unasked(tmp_path, capsys):

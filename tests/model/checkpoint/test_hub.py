@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, snapshot_download
 from model_support import ROOT
 
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError
@@ -40,6 +40,10 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(401, b"{}", {"X-Error-Code": "GatedRepo"})
         if name not in FILES:
             return self.reply(404, b"{}", {"X-Error-Code": "EntryNotFound"})
+        if "/org/dropping" in path and self.command == "GET":
+            self.send_response(200)
+            self.send_header("Content-Length", len(FILES[name]))
+            return self.end_headers()
         first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
         if self.command == "GET" and not last:
             self.server.fetched.add(name)
@@ -98,6 +102,18 @@ def test_only_what_is_needed_is_fetched_and_then_serves_offline(hub, monkeypatch
     assert Checkpoint.open("org/model").has_weights and hub.fetched == {*small, SHARD}
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert Checkpoint.open("org/model").has_weights
+
+
+def test_a_cache_that_another_library_filled_serves_offline(hub, monkeypatch):
+    snapshot_download("org/model", allow_patterns=["config.json", "model*"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert Checkpoint.open("org/model").has_weights
+
+
+def test_a_connection_that_keeps_dropping(hub, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    with pytest.raises(CheckpointError, match="org/dropping .* cannot be fetched"):
+        Checkpoint.open("org/dropping")
 
 
 @pytest.mark.parametrize(("model", "message"), [("org/gated", "gated.*HF_TOKEN"), ("org/missing", "neither a folder")])

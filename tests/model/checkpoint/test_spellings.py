@@ -93,10 +93,66 @@ def test_compressed_tensors_with_unpacked_zero_points(copy):
 def test_gptq_with_every_zero_point(copy, version):
     sample, zeros = copy("llama-gptq"), torch.randint(16, (2, 256), dtype=torch.uint8)
     with sample.tensors() as t:
-        t[Q + ".qzeros"] = join_nibbles((zeros - (version == "gptq") * 1) & 15).view(torch.int32)
+        t[Q + ".qzeros"] = join_nibbles(zeros).view(torch.int32) - (version == "gptq") * 0x11111111
     with sample.json() as config:
         config["quantization_config"].update(checkpoint_format=version, format=version, sym=False)
     assert torch.equal(load_weight(sample.path, Q).zeros, zeros.T)
+
+
+@pytest.mark.parametrize("index", [None, "in order", "act-order"])
+def test_gptq_with_a_short_last_group(copy, device, index):
+    """Groups of 96, 96 and 64 inputs."""
+    sample, groups = copy("llama-gptq"), torch.arange(256) // 96
+    groups = groups[torch.randperm(256)] if index == "act-order" else groups
+    with sample.tensors() as t:
+        codes = split_nibbles(t[Q + ".qweight"].T.contiguous().view(torch.uint8))
+        t[Q + ".scales"] = scales = (2.0 ** torch.randint(-8, -4, (3, 256))).half()
+        t[Q + ".qzeros"], t[Q + ".g_idx"] = t[Q + ".qzeros"][[0, 0, 0]], groups.int()
+        if index is None:
+            del t[Q + ".g_idx"]
+    with sample.json() as config:
+        config["quantization_config"]["dynamic"] = {f"+:{Q}": {"group_size": 96}}
+    dense, got = (codes - 8.0) * scales.T[:, groups], sample.logits(device)
+    assert torch.equal(load_weight(sample.path, Q).dequantize(), dense)
+    with sample.tensors() as t:
+        replace_layer(t, Q, {"weight": dense})
+    assert error(got, sample.logits(device)) < sample.tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "packing", "added"),
+    [("llama-gptq", ":auto_gptq", 0), ("llama-gptq", "", 0x11111111), ("qwen2-awq", ":auto_awq", 0)],
+)
+def test_auto_round_in_each_of_its_packings(copy, name, packing, added):
+    sample = copy(name)
+    (sample.path / "quantize_config.json").unlink(missing_ok=True)
+    with sample.tensors() as t, sample.json() as config:
+        t.update({key: t[key] + added for key in t if key.endswith("qzeros")})
+        config["quantization_config"] = {"quant_method": "auto-round", "bits": 4, "group_size": 128}
+        config["quantization_config"]["packing_format"] = "auto_round" + packing
+    sample.assert_right()
+
+
+def test_model_optimizers_nvfp4_gpt_oss(copy, device):
+    sample, stored = copy("gptoss-bf16"), {}
+    with sample.tensors() as t:
+        for name in [name for name in t if name.endswith("_proj")]:
+            experts, _, n = t[name].shape
+            weight = quantize(t[name].mT.flatten(0, 1), "nvfp4")
+            t[name], codes, scales = (
+                x.view(experts, n, -1).mT for x in (weight.dequantize(), weight.codes, weight.scales)
+            )
+            stored |= {name: codes, f"{name}_weight_scale": scales, f"{name}_weight_scale_2": weight.row_scale[0]}
+            stored[f"{name}_input_scale"] = torch.tensor(0.01)
+    want = sample.logits(device)
+    with sample.tensors() as t, sample.json() as config:
+        t.update(stored)
+        config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    assert error(sample.logits(device), want) < sample.tolerance and "nvfp4" in sample.load().formats
+    with sample.tensors() as t:
+        t[LAYER + "mlp.experts.down_proj_weight_scale_2"].zero_()
+    with pytest.raises(CheckpointError, match="down_proj_weight_scale_2"):
+        sample.load()
 
 
 @pytest.mark.parametrize("name", ["llama-nvfp4-modelopt", "llama-gptq-actorder", "qwen2-awq"])
@@ -115,6 +171,7 @@ def test_a_quantized_cache_is_declined_once(copy, caplog):
         config["quantization"]["kv_cache_quant_algo"] = "FP8"
     with sample.tensors() as t:
         t.update({f"{LAYER}self_attn.{x}_proj.{x}_scale": torch.tensor(3.0) for x in "kv"})
+        t.update({f"{LAYER}self_attn.{x}_proj.{x}_bias": torch.ones(1, 2, 1, 64) for x in "kv"})
         t[LAYER + "self_attn.rotary_emb.inv_freq"] = torch.ones(32)
     sample.assert_right()
     assert caplog.text.count("KV cache") == 1
@@ -168,14 +225,16 @@ def test_a_text_model_inside_a_multimodal_one(copy, prefix):
     assert load_weight(sample.path, prefix + "layers.0.mlp.up_proj.weight").format == "bf16"
 
 
-def test_experts_that_transformers_keeps_fused(copy):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts_that_transformers_keeps_fused(copy, transposed):
     sample = copy("qwen3moe-bf16")
     with sample.tensors() as t:
         for module in (f"model.layers.{layer}.mlp.experts" for layer in range(2)):
             gate, up, down = (
                 torch.stack([t.pop(f"{module}.{e}.{x}_proj.weight") for e in range(4)]) for x in ("gate", "up", "down")
             )
-            t.update({f"{module}.gate_up_proj": torch.cat([gate, up], 1), f"{module}.down_proj": down})
+            fused = {f"{module}.gate_up_proj": torch.cat([gate, up], 1), f"{module}.down_proj": down}
+            t.update({name: tensor.mT if transposed else tensor for name, tensor in fused.items()})
     sample.assert_right()
 
 
@@ -187,7 +246,18 @@ def test_load_weight_finds_one_of_the_stacked_experts_and_suggests_names():
         load_weight(path, LAYER + "self_attn.qproj")
 
 
-@pytest.mark.parametrize("pattern", [Q, "q_proj", "model.layers.0*", "*.self_attn", r"re:.*\.q_proj$"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        Q,
+        "q_proj",
+        "model.layers.0*",
+        "*.self_attn",
+        r"re:.*\.q_proj$",
+        "model.language_model.layers.0.self_attn*",
+        "re:language_model.model.*q_proj",
+    ],
+)
 def test_ignore_lists_without_the_tensors(copy, pattern):
     sample = copy("llama-w4a16-ct")
     (sample.path / "model.safetensors").unlink()
@@ -196,6 +266,41 @@ def test_ignore_lists_without_the_tensors(copy, pattern):
     checkpoint = Checkpoint.open(sample.path, weights=False)
     first, last = checkpoint.products[0][0], checkpoint.products[-3][0]
     assert [checkpoint.schemes(matrix)[0].encoding.format for matrix in (first, last)] == ["bf16", "int4"]
+
+
+def predicted(sample, quantization_config, *names):
+    (sample.path / "model.safetensors").unlink()
+    with sample.json() as config:
+        config["quantization_config"] = quantization_config
+    checkpoint = Checkpoint.open(sample.path, weights=False)
+    matrices = {matrix.name: matrix for group in checkpoint.products for matrix in group}
+    return [str(checkpoint.schemes(matrices[name])[0]) for name in names]
+
+
+def test_model_optimizers_list_of_layers_without_the_tensors(copy):
+    listed = {"model.language_model.layers.0.self_attn.q_proj": "FP8", LAYER + "mlp.experts": "NVFP4"}
+    listed |= {"lm_head": "W4A16_NVFP4", "model.visual.blocks.0.proj": "W8A16"}
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in listed.items()}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    names = (Q, LAYER + "self_attn.k_proj", LAYER + "mlp.experts.*.up_proj", "lm_head")
+    assert predicted(copy("qwen3moe-bf16"), config, *names) == ["fp8", "bf16", "nvfp4 W4A4", "nvfp4"]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quant_method": "gptq", "dynamic": {"-:.*q_proj": {}, "+:.*k_proj": {"group_size": 32}}, "lm_head": True},
+        {
+            "quant_method": "auto-round",
+            "extra_config": {Q: {"bits": 16, "data_type": "fp"}, ".*k_proj": {"group_size": 32}, "lm_head": {"bits": 4}}
+            | {"model.visual.blocks.0.proj": {"bits": 8}},
+        },
+    ],
+)
+def test_settings_by_layer_without_the_tensors(copy, config):
+    names = (Q, LAYER + "self_attn.k_proj", LAYER + "self_attn.v_proj", "lm_head")
+    found = predicted(copy("qwen2-bf16"), {"bits": 4, "group_size": 64} | config, *names)
+    assert found == ["bf16", "int4g32", "int4g64", "int4g64"]
 
 
 @given(

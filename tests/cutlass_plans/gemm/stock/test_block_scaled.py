@@ -1,6 +1,6 @@
 """No Blackwell card has run these kernels, so this proves what can be proved without one.
 
-A kernel takes a minute to compile: one for each target is checked, and all of them with MIRGEMM_TEST_ALL_STOCK=1.
+A kernel takes a minute to compile: one for each instruction is checked, and all of them with MIRGEMM_TEST_ALL_STOCK=1.
 """
 
 import os
@@ -54,9 +54,9 @@ def error(got, want):
 
 def prove_instruction(kernel):
     instruction = {
-        "sm_100a": rf"tcgen05\.mma\.cta_group::{kernel.cluster}\.kind::mxf4(nvf4)?\.block_scale\.",
-        "sm_120a": r"mma\.sync\.aligned\.\S*kind::mxf4(nvf4)?\.block_scale\.",
-    }[kernel.arch]
+        "tcgen05": rf"tcgen05\.mma\.cta_group::{kernel.cluster}\.kind::mxf4(nvf4)?\.block_scale\.",
+        "mma.sync": r"mma\.sync\.aligned\.\S*kind::mxf4(nvf4)?\.block_scale\.",
+    }[TARGETS[kernel.arch].fp4_instruction]
     group = {"nvfp4": "(block16|scale_vec::4X)", "mxfp4": "(block32|scale_vec::2X)"}[kernel.format]
     ptx = fetch(kernel).image  # line information brings the PTX along
     assert re.search((instruction + group).encode(), ptx)
