@@ -5,16 +5,20 @@ from dataclasses import replace
 
 from cutlass_plans.weights import Gate
 
-from .architectures import FeedForwardDescription, parts
-from .architectures.parts import Matrix, Vector
+from .architectures import AttentionDescription, DeltaNetDescription, FeedForwardDescription, Routing, parts
+from .architectures.parts import Parts, Vector
 from .decoder import Decoder, Layer, page_groups
 from .kernels.decode import attention_kernels
+from .kernels.delta_net import delta_net_kernels
+from .kernels.delta_reference import DeltaHeads
 from .kernels.heads import Heads
 from .kernels.inputs import input_kernel
-from .kernels.routing import routing_kernels
-from .kernels.rows import Norm, add_normed_kernels, embed_kernels, soft_cap_kernels
-from .layers.attention import Attention
-from .layers.feed_forward import Experts, FeedForward
+from .kernels.routing import combine_kernels, routing_kernels
+from .kernels.rows import Norm, add_normed_kernels, embed_kernels, multiply_by_gate_kernels, soft_cap_kernels
+from .kernels.shared_expert import ExpertNorms, shared_expert_kernels
+from .layers.attention import Attention, DeltaNet
+from .layers.feed_forward import AnyFeedForward, Experts, FeedForward, GatedSharedExperts, NormedSharedExperts, Routed
+from .layers.per_layer import PerLayerInput, PerLayerTable
 from .layers.residual import Residual
 from .spec import Source
 
@@ -31,52 +35,109 @@ class Builder:
         groups, places = page_groups(description)
         layers = []
         for index, place in enumerate(places):
-            layers.append(Layer(*self._halves(index), *place))
+            layers.append(self._layer(index, *place))
             after_layer()
+        per_layer_table = self._per_layer_table()
         # These two come last: they need no repacking, and until then their room serves that of the layers.
         embedding = source.table(source.checkpoint.embedding)
         head, norm = source.head(embedding), self._norm(parts.final_norm(description))
         source.needs(lambda arch: embed_kernels(self._hidden, arch))
         if description.logit_cap:
             source.needs(soft_cap_kernels)
-        return Decoder(description, embedding, layers, norm, head, groups, source.weight_bytes, source.formats)
+        return Decoder(
+            description, embedding, per_layer_table, layers, norm, head, groups, source.weight_bytes, source.formats
+        )
 
-    def _halves(self, index: int) -> tuple[Attention, FeedForward | Experts]:
-        attention, feed_forward = self._attention(index), self._feed_forward(index)
-        if isinstance(feed_forward, FeedForward):  # which experts follow is not yet known
+    def _layer(self, index: int, page_group: int, place: int) -> Layer:
+        names, description = parts.layer(self._description, index), self._description.layers[index]
+        attention: Attention | DeltaNet
+        if isinstance(description.attention, DeltaNetDescription):
+            attention = self._delta_net(names, description.attention)
+        else:
+            attention = self._attention(names, description.attention)
+        # The layer's scalar goes into whichever kernel ends the layer.
+        scale = self._source.vector(names.vectors["scalar"]).item() if "scalar" in names.vectors else 1.0
+        per_layer_input = self._per_layer_input(names, _gate(description.feed_forward), scale)
+        feed_forward = self._feed_forward(names, description.feed_forward, 1.0 if per_layer_input else scale)
+        if not isinstance(feed_forward, Experts):  # which of the routed experts follow is not yet known
             out = replace(attention.out, projection=attention.out.projection.followed_by(feed_forward.gate_up))
             attention = replace(attention, out=out)
-        return attention, feed_forward
+        return Layer(attention, feed_forward, per_layer_input, page_group, place)
 
-    def _attention(self, index: int) -> Attention:
-        names, description = parts.layer(self._description, index), self._description.layers[index].attention
+    def _attention(self, names: Parts, description: AttentionDescription) -> Attention:
         source, vectors = self._source, names.vectors
         sinks = source.vector(vectors["sinks"]) if description.sinks else None
-        q, k = (self._norm(vectors[use]).weight if description.qk_norm else None for use in ("q_norm", "k_norm"))
+        q, k = (self._norm(vectors[use]).weight if use in vectors else None for use in ("q_norm", "k_norm"))
         heads = Heads.of(description, source.device, sinks, q, k, self._description.norm_eps)
         source.needs(lambda arch: attention_kernels(description, arch, self._deterministic))
-        norm, qkv = self._norm(vectors["attention_norm"]), source.projection(names.qkv, norm=True)
-        out = self._residual(names.out, vectors.get("attention_output_norm"))
-        return Attention(norm, qkv, heads, out, self._deterministic)
+        if description.gated:
+            source.needs(lambda arch: multiply_by_gate_kernels(description.heads, description.head_dim, None, arch))
+        norm, qkv = self._norm(vectors["attention_norm"]), source.projection(names.groups["qkv"], norm=True)
+        return Attention(norm, qkv, heads, self._residual(names, "out", "attention_output_norm"), self._deterministic)
 
-    def _feed_forward(self, index: int) -> FeedForward | Experts:
-        names, description = parts.layer(self._description, index), self._description.layers[index].feed_forward
-        source, vectors, gate = self._source, names.vectors, _gate(description)
+    def _delta_net(self, names: Parts, description: DeltaNetDescription) -> DeltaNet:
+        source, vectors = self._source, names.vectors
+        taps, log_rates, dt_biases, weight = (
+            source.vector(vectors[use]) for use in ("taps", "log_rates", "dt_biases", "head_norm")
+        )
+        head_norm = Norm(weight, self._description.norm_eps)  # the one norm that is stored without the offset
+        taps = taps.view(-1, description.taps).T.contiguous()
+        heads = DeltaHeads(description, taps, log_rates.exp(), dt_biases, head_norm)
+        source.needs(lambda arch: delta_net_kernels(description, arch, self._deterministic))
+        norm, inputs = self._norm(vectors["attention_norm"]), source.projection(names.groups["qkv"], norm=True)
+        return DeltaNet(norm, inputs, heads, self._residual(names, "out", "attention_output_norm"), self._deterministic)
+
+    def _feed_forward(self, names: Parts, description: FeedForwardDescription, scale: float) -> AnyFeedForward:
+        source, groups, vectors, gate = self._source, names.groups, names.vectors, _gate(description)
         norm = self._norm(vectors["feed_forward_norm"])
-        if (routing := description.routing) and names.router:
-            source.needs(lambda arch: [input_kernel(self._hidden, arch, norm=True)])
-            source.needs(lambda arch: routing_kernels(routing, self._hidden, arch))
-            router = source.projection([names.router])
-            gate_up = source.projection(names.gate_up, gate, top_k=routing.top_k)
-            return Experts(norm, routing, router, gate_up, source.projection([names.down], top_k=routing.top_k))
-        scale = source.vector(vectors["scalar"]).item() if "scalar" in vectors else 1.0
-        gate_up = source.projection(names.gate_up, gate, norm=True)
-        return FeedForward(norm, gate_up, self._residual(names.down, vectors.get("feed_forward_output_norm"), scale))
+        if not (routing := description.routing):
+            gate_up = source.projection(groups["gate_up"], gate, norm=True)
+            return FeedForward(norm, gate_up, self._residual(names, "down", "feed_forward_output_norm", scale))
+        routed = self._routed(names, routing, gate)
+        if not description.shared:
+            source.needs(lambda arch: combine_kernels(routing.top_k, self._hidden, arch))
+            return Experts(norm, routed)
 
-    def _residual(self, matrix: Matrix, norm: Vector | None, scale: float = 1.0) -> Residual:
-        if norm:
+        gated = description.shared.kind == "gated"
+        source.needs(lambda arch: shared_expert_kernels(gated, routing.top_k, self._hidden, arch))
+        gate_up, down = source.projection(groups["gate_up"], gate, norm=not gated), source.projection(groups["down"])
+        if gated:
+            return GatedSharedExperts(norm, gate_up, down, source.table(*groups["shared_gate"]), routed)
+        router_norm = Norm(source.vector(vectors["router_norm"]) * self._hidden**-0.5, norm.eps)
+        weights = (self._norm(vectors[f"{use}_output_norm"]).weight for use in ("shared", "routed", "feed_forward"))
+        output_norms = ExpertNorms(source.vector(vectors["expert_scales"]), tuple(weights), norm.eps, scale)
+        routed_norm = self._norm(vectors["routed_norm"])
+        return NormedSharedExperts(norm, gate_up, down, routed_norm, router_norm, routed, output_norms)
+
+    def _routed(self, names: Parts, routing: Routing, gate: Gate) -> Routed:
+        source, groups = self._source, names.groups
+        source.needs(lambda arch: [input_kernel(self._hidden, arch, norm=True)])
+        source.needs(lambda arch: routing_kernels(routing, self._hidden, arch))
+        router = source.projection(groups["router"])
+        gate_up = source.projection(groups["expert_gate_up"], gate, top_k=routing.top_k)
+        return Routed(routing, router, gate_up, source.projection(groups["expert_down"], top_k=routing.top_k))
+
+    def _per_layer_table(self) -> PerLayerTable | None:
+        if not (own := self._description.per_layer_embeddings):
+            return None
+        source, names = self._source, parts.per_layer_embeddings(self._description)
+        table, norm = source.table(*names.groups["table"]), self._norm(names.vectors["norm"])
+        source.needs(lambda arch: embed_kernels(table.shape[1], arch) + add_normed_kernels(own.width, arch))
+        # The projection is meant to be divided by the root of the hidden size, which a norm notices only in its eps.
+        norm = replace(norm, eps=norm.eps * self._hidden)
+        return PerLayerTable(own, table, source.projection(names.groups["projection"]), norm)
+
+    def _per_layer_input(self, names: Parts, activation: Gate, scale: float) -> PerLayerInput | None:
+        if not (own := self._description.per_layer_embeddings):
+            return None
+        self._source.needs(lambda arch: multiply_by_gate_kernels(1, own.width, activation, arch))
+        gate = self._source.projection(names.groups["embedding_gate"])
+        return PerLayerInput(gate, activation, self._residual(names, "embedding_out", "embedding_output_norm", scale))
+
+    def _residual(self, names: Parts, group: str, output_norm: str, scale: float = 1.0) -> Residual:
+        if norm := names.vectors.get(output_norm):
             self._source.needs(lambda arch: add_normed_kernels(self._hidden, arch))
-        return Residual(self._source.projection([matrix]), self._norm(norm) if norm else None, scale)
+        return Residual(self._source.projection(names.groups[group]), self._norm(norm) if norm else None, scale)
 
     def _norm(self, vector: Vector) -> Norm:
         return Norm(self._source.vector(vector) + self._description.norm_offset, self._description.norm_eps)

@@ -8,20 +8,22 @@ from torch import Tensor
 
 from cutlass_plans.runtime.tracing import span
 
-from .architectures import Description
+from .architectures import AttentionDescription, DeltaNetDescription, Description
 from .batch import Batch
-from .cache import Cache, PageGroup, Pages, group_layers
+from .cache import Cache, PageGroup, Pages, Shared, State, group_layers
 from .kernels.heads import Context
 from .kernels.rows import Norm, embed, soft_cap
-from .layers.attention import Attention
-from .layers.feed_forward import Experts, FeedForward
+from .layers.attention import Attention, DeltaNet
+from .layers.feed_forward import AnyFeedForward
+from .layers.per_layer import PerLayerInput, PerLayerTable
 from .layers.projection import Projection
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention: Attention
-    feed_forward: FeedForward | Experts
+    attention: Attention | DeltaNet
+    feed_forward: AnyFeedForward
+    per_layer_input: PerLayerInput | None
     page_group: int
     place: int  # among the layers of that group
 
@@ -32,6 +34,7 @@ class Decoder:
 
     description: Description
     embedding: Tensor
+    per_layer_table: PerLayerTable | None
     layers: Sequence[Layer]
     norm: Norm
     head: Projection
@@ -46,12 +49,15 @@ class Decoder:
     def forward(self, batch: Batch, cache: Cache, out: Tensor | None = None) -> Tensor:
         """Updates the cache, and returns the batch's hidden states [rows, hidden size], in `out` if it is given."""
         hidden = embed(self.embedding, batch.tokens, self.description.embedding_scale, out)
+        per_layer = self.per_layer_table(batch.tokens, hidden) if self.per_layer_table else None
         for index, layer in enumerate(self.layers):
             context = Context.of(batch, layer.page_group, cache[layer.page_group][layer.place])
             with span("layer", index, "attention"):
                 hidden = layer.attention(hidden, context)
             with span("layer", index, "feed-forward"):
                 hidden = layer.feed_forward(hidden)
+                if layer.per_layer_input and per_layer is not None:
+                    hidden = layer.per_layer_input(hidden, per_layer[:, index])
         return hidden
 
     def logits(self, hidden: Tensor, rows: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -63,5 +69,12 @@ class Decoder:
 
 def page_groups(description: Description) -> tuple[tuple[PageGroup, ...], list[tuple[int, int]]]:
     """The groups, and for each layer its group and its place in it."""
-    attentions = (layer.attention for layer in description.layers)
-    return group_layers([Pages(each.kv_heads, each.head_dim, each.window) for each in attentions])
+    return group_layers([_cache_of(layer.attention) for layer in description.layers])
+
+
+def _cache_of(attention: AttentionDescription | DeltaNetDescription) -> Pages | State | Shared:
+    if isinstance(attention, DeltaNetDescription):
+        return State(attention.state_bytes)
+    if attention.kv_source is not None:
+        return Shared(attention.kv_source)
+    return Pages(attention.kv_heads, attention.head_dim, attention.window)

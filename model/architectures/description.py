@@ -41,6 +41,11 @@ class AttentionDescription:
     query_scaling: QueryScaling | None = None
     kv_source: int | None = None  # an earlier layer whose keys and values this one reads, having none of its own
 
+    @property
+    def query_step(self) -> int:
+        """From one head's query to the next one's, in the output of the Q projection."""
+        return (1 + self.gated) * self.head_dim
+
 
 @dataclass(frozen=True)
 class DeltaNetDescription:
@@ -68,8 +73,21 @@ class Routing:
     experts: int
     top_k: int
     renormalize: bool  # the softmax is over the chosen experts, not over all
-    router: str  # the router's name under `mlp`
+    router: str  # the router's name under `module`
     stacked: bool = False  # all experts are stored in one tensor, with gate and up interleaved
+    module: str = "mlp."  # where a layer keeps its router and its experts
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    """A dense feed-forward that every token takes beside its routed experts.
+
+    Qwen's is "gated": a sigmoid of the input scales it. Gemma's is "normed": it, the router and the routed experts each
+    have their own norm of the input, both outputs are normed before they are added, and each expert has a scale.
+    """
+
+    width: int
+    kind: Literal["gated", "normed"]
 
 
 @dataclass(frozen=True)
@@ -80,12 +98,22 @@ class FeedForwardDescription:
     routing: Routing | None = None
     limit: float = 0.0  # this and alpha belong to the clamped activation
     alpha: float = 0.0
+    shared: SharedExpert | None = None
 
 
 @dataclass(frozen=True)
 class LayerDescription:
-    attention: AttentionDescription
+    attention: AttentionDescription | DeltaNetDescription
     feed_forward: FeedForwardDescription
+
+
+@dataclass(frozen=True)
+class PerLayerEmbeddings:
+    """Each layer ends by gating, projecting and adding an embedding of the token that is the layer's own."""
+
+    vocab_size: int
+    width: int
+    scale: float  # multiplies the table's rows
 
 
 @dataclass(frozen=True)
@@ -102,8 +130,31 @@ class Description:
     layer_scalars: bool = False  # each layer ends by multiplying the hidden state by a stored number
     embedding_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
+    per_layer_embeddings: PerLayerEmbeddings | None = None
 
     @property
     def kv_bytes_per_token(self) -> int:
         """BF16 keys and values of all layers, for a token that every window still holds."""
-        return sum(2 * 2 * layer.attention.kv_heads * layer.attention.head_dim for layer in self.layers)
+        attentions = (layer.attention for layer in self.layers if isinstance(layer.attention, AttentionDescription))
+        return sum(2 * 2 * each.kv_heads * each.head_dim for each in attentions if each.kv_source is None)
+
+    @property
+    def state_bytes(self) -> int:
+        """The recurrent states of all layers, for one sequence."""
+        attentions = (layer.attention for layer in self.layers)
+        return sum(each.state_bytes for each in attentions if isinstance(each, DeltaNetDescription))
+
+    @property
+    def activation_width(self) -> int:
+        """About the most BF16 values that a forward pass holds at once for each of its rows."""
+        hidden, widths = self.hidden_size, []
+        for layer in self.layers:
+            attention, mlp = layer.attention, layer.feed_forward
+            if isinstance(attention, DeltaNetDescription):
+                widths.append(2 * attention.channels + 3 * attention.value_heads * attention.head_dim)
+            else:
+                widths.append(2 * (attention.heads * attention.query_step + attention.kv_heads * attention.head_dim))
+            shared = mlp.shared.width + 2 * hidden if mlp.shared else 0
+            widths.append((mlp.routing.top_k if mlp.routing else 1) * (mlp.width + 3 * hidden) + shared)
+        per_layer = len(self.layers) * self.per_layer_embeddings.width if self.per_layer_embeddings else 0
+        return 2 * hidden + 2 * per_layer + max(widths)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..settings import Settings
-from .description import Rope
+from .description import QueryScaling, Rope
 
 
 def describe_rope(config: Settings, head_dim: int, layer_type: str | None = None) -> Rope:
@@ -27,6 +27,13 @@ def describe_rope(config: Settings, head_dim: int, layer_type: str | None = None
         frequencies[turning // 2 :] = 0
     frequencies, scale = _KINDS[kind](rope, frequencies)
     return Rope(tuple(frequencies.tolist()), scale)
+
+
+def describe_query_scaling(config: Settings) -> QueryScaling | None:
+    rope = _parameters(config, None)
+    if not rope.get("llama_4_scaling_beta"):
+        return None
+    return QueryScaling(rope.positive("llama_4_scaling_beta"), rope.integer("original_max_position_embeddings"))
 
 
 def context_length(config: Settings) -> int:

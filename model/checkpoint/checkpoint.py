@@ -79,8 +79,8 @@ class Checkpoint:
     @property
     def products(self) -> list[tuple[Matrix, ...]]:
         """All matrices, those that share an input together."""
-        inner = (group for layer in parts.layers(self.description) for group in layer.products)
-        return [*inner, *((matrix,) for matrix in dict.fromkeys((self.embedding, self.head)))]
+        ends = dict.fromkeys((self.embedding, self.head))
+        return [*parts.groups(self.description), *((matrix,) for matrix in ends)]
 
     def schemes(self, matrix: Matrix) -> list[Scheme]:
         """For each expert, or one for a dense matrix. Without headers it is what the configs lead one to expect."""

@@ -32,22 +32,25 @@ class _Params(Structure):
         *fields(c_void_p, "out pages partials arrivals q k v table lengths slots frequencies sinks q_weight k_weight"),
         *fields(c_int64, "q_stride k_stride v_stride table_stride"),
         *fields(c_int, "window split"),
-        *fields(c_float, "scale rope_scale eps"),
+        *fields(c_float, "scale rope_scale eps query_beta"),
     )
 
 
-def store_and_attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, deterministic: bool) -> Tensor:
-    """All between the projections, in as few launches as the batch allows."""
-    count = context.decodes
-    fused = 0 < count <= _MAX_ROWS and _is_fused(heads.description, arch_of(q), deterministic)
-    if context.is_decode and fused:
-        return attend_decode(q, k, v, heads, context)
-    if context.is_decode or not count:
+def store_and_attend(
+    q: Tensor, k: Tensor | None, v: Tensor | None, heads: Heads, context: Context, deterministic: bool
+) -> Tensor:
+    """All between the projections but a gate, in as few launches as the batch allows. See `rotate_and_store`."""
+    description, count = heads.description, context.decodes
+    fused = 0 < count <= _MAX_ROWS and _is_fused(description, arch_of(q), deterministic)
+    if not count or (context.is_decode and not fused):
         return attend(rotate_and_store(q, k, v, heads, context), heads, context, deterministic)
 
     # The decode kernels may write rows and slots that belong to the prefill, which therefore comes second.
-    out = q.new_empty(q.shape)
+    out = q.new_empty(len(q), description.heads * description.head_dim)
     if fused:
+        assert k is not None and v is not None
+        if context.is_decode:
+            return attend_decode(q, k, v, heads, context, out)
         attend_decode(q[:count], k[:count], v[:count], heads, context.decode_part(), out[:count])
     q = rotate_and_store(q, k, v, heads, context)
     if not fused:
@@ -63,27 +66,33 @@ def attention_kernels(description: AttentionDescription, arch: str, deterministi
 
 def _is_fused(description: AttentionDescription, arch: str, deterministic: bool) -> bool:
     """Its order of summation is not that of prefill, and it is tuned for Hopper alone."""
-    return description.head_dim in _RESIDENT_WARPS and arch == "sm_90a" and not deterministic
+    return (
+        description.head_dim in _RESIDENT_WARPS
+        and description.kv_source is None
+        and arch == "sm_90a"
+        and not deterministic
+    )
 
 
-def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, out: Tensor | None = None) -> Tensor:
+def _reference(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, out: Tensor | None = None) -> Tensor:
     own_rows = context._replace(slots=context.slots[: len(q)], positions=context.positions[: len(q)])
     return attend.reference(rotate_and_store.reference(q, k, v, heads, own_rows), heads, context, out=out)
 
 
-@with_reference(_definition, is_triton=False)
+@with_reference(_reference, is_triton=False)
 def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, out: Tensor | None = None) -> Tensor:
-    description, rows, out = heads.description, q.shape[0], q.new_empty(q.shape) if out is None else out
+    description, rows, scaling = heads.description, q.shape[0], heads.description.query_scaling
+    out = q.new_empty(rows, description.heads * description.head_dim) if out is None else out
     clusters, card = description.heads // _heads_of_a_block(description), Card.of(q.get_device())
     warps, split, parts = divide_keys(min(card.multiprocessors, COUNTERS) / (rows * clusters))
-    partials = q.new_empty(parts, q.numel() // 2, 4, dtype=torch.float32) if parts > 1 else None
+    partials = q.new_empty(parts, out.numel() // 2, 4, dtype=torch.float32) if parts > 1 else None
     function = _loaded(description, q.get_device(), warps)
     tensors = (out, context.pages, partials, heads.arrivals, q, k, v, context.table, context.lengths, context.slots)
     constants = (heads.frequencies, heads.sinks, heads.q_weight, heads.k_weight)
     params = _Params(
         *(0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *constants)),
         *(q.stride(0), k.stride(0), v.stride(0), context.table.stride(0)),
-        *(heads.window, split, heads.scale, description.rope.scale, heads.eps),
+        *(heads.window, split, heads.scale, description.rope.scale, heads.eps, scaling.beta if scaling else 0.0),
     )
     function.launch((split * parts, clusters, rows), params, cluster=split)
     return out
@@ -109,6 +118,8 @@ def decode_kernel(description: AttentionDescription, arch: str, warps: int) -> C
         "TURNING": len(description.rope.frequencies),
         "QK_NORM": description.qk_norm,
         "VALUE_NORM": description.value_norm,
+        "QUERY_STEP": description.query_step,
+        "QUERY_PERIOD": description.query_scaling.period if description.query_scaling else 0,
         "WARPS": warps,
         "MAX_SPLIT": _MAX_SPLIT,
         "MAX_PARTS": _MAX_PARTS,

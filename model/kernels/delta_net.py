@@ -93,7 +93,7 @@ def _functions(description: DeltaNetDescription, arch: str) -> _Functions:
 
     # Hopper's wgmma takes 64 value features and reads its other operand from shared memory. Elsewhere that operand
     # takes registers too, so a thread has room for less of the state.
-    chunk_warps, chunk_values = (4, 64) if arch == "sm_90a" else (8, 32)
+    chunk_warps, chunk_values = (4, 64) if TARGETS[arch].has_wgmma else (8, 32)
 
     def function(path: str, signature: str, **options: int) -> TritonFunction:
         sizes = {"KEY_HEADS": description.key_heads, "GROUP": group, "DIM": dim}

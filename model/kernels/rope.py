@@ -14,34 +14,41 @@ from mirgemm.model.kernels.heads import Context, Heads
 from mirgemm.model.kernels.rows import normalized
 
 
-def _definition(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
+def _reference(q: Tensor, k: Tensor | None, v: Tensor | None, heads: Heads, context: Context) -> Tensor:
     description = heads.description
-    q, k, v = (x.unflatten(1, (-1, description.head_dim)).double() for x in (q, k, v))
-    if heads.q_weight is not None and heads.k_weight is not None:
-        q, k = normalized(q, heads.eps) * heads.q_weight, normalized(k, heads.eps) * heads.k_weight
-    if description.value_norm:
-        v = normalized(v, heads.eps)
     angles = (context.positions[:, None, None] * heads.frequencies).double()  # a float32 product, as in transformers
     cos, sin = angles.cos() * description.rope.scale, angles.sin() * description.rope.scale
 
-    def rotated(x: Tensor) -> Tensor:
+    def rotated(x: Tensor, weight: Tensor | None) -> Tensor:
+        x = x.double() if weight is None else normalized(x, heads.eps) * weight
         first, second, still = x.tensor_split((len(heads.frequencies), 2 * len(heads.frequencies)), -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, still], -1)
 
-    real = context.slots >= 0
-    slots = context.slots[real]
-    context.pages[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = torch.stack([rotated(k), v], 2)[real].bfloat16()
-    return rotated(q).flatten(1).bfloat16()
+    if k is not None and v is not None:
+        k, v = (x.unflatten(1, (-1, description.head_dim)) for x in (k, v))
+        v = normalized(v, heads.eps) if description.value_norm else v.double()
+        real = context.slots >= 0
+        slots, stored = context.slots[real], torch.stack([rotated(k, heads.k_weight), v], 2)[real]
+        context.pages[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = stored.bfloat16()
+    q = rotated(q.unflatten(1, (description.heads, -1))[..., : description.head_dim], heads.q_weight).flatten(1)
+    if scaling := description.query_scaling:
+        q *= 1 + scaling.beta * (context.positions[:, None] // scaling.period).double().log1p()
+    return q.bfloat16()
 
 
-@with_reference(_definition)
-def rotate_and_store(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
-    """Stores the keys and values of the batch's rows, and returns their queries. Each input is [rows, features]."""
-    out = q.new_empty(q.shape)
-    _function(heads.description).launch(
+@with_reference(_reference)
+def rotate_and_store(q: Tensor, k: Tensor | None, v: Tensor | None, heads: Heads, context: Context) -> Tensor:
+    """Stores the keys and values of the batch's rows, and returns their queries, without any gates.
+
+    Each input is [rows, features]. A layer that reads another's keys and values has None for them.
+    """
+    description = heads.description
+    out, scaling = q.new_empty(q.shape[0], description.heads * description.head_dim), description.query_scaling
+    _function(description).launch(
         (q.shape[0],),
-        *(out, context.pages, q, k, v, q.stride(0), k.stride(0), v.stride(0), context.positions, context.slots),
-        *(heads.frequencies, heads.description.rope.scale, heads.q_weight, heads.k_weight, heads.eps),
+        *(out, context.pages, q, k, v, *(0 if x is None else x.stride(0) for x in (q, k, v))),
+        *(context.positions, context.slots, heads.frequencies, description.rope.scale),
+        *(heads.q_weight, heads.k_weight, heads.eps, scaling.beta if scaling else 0.0),
     )
     return out
 
@@ -57,7 +64,7 @@ def _function(description: AttentionDescription) -> TritonFunction:
     block = power_of_two(description.heads) * power_of_two(description.head_dim)
     return TritonFunction.of(
         "mirgemm.model.kernels.triton.rope:rotate_and_store",
-        f"*bf16:16 *bf16:16 {3 * source} {3 * stride} *i32 *i32 *fp32:16 fp32 *fp32:16 *fp32:16 fp32",
+        f"*bf16:16 *bf16:16 {3 * source} {3 * stride} *i32 *i32 *fp32:16 fp32 *fp32:16 *fp32:16 fp32 fp32",
         warps=min(max(block // 1024, 1), 16),
         HEADS=description.heads,
         HEADS_BLOCK=power_of_two(description.heads),
@@ -68,5 +75,8 @@ def _function(description: AttentionDescription) -> TritonFunction:
         TURNING=len(description.rope.frequencies),
         QK_NORM=description.qk_norm,
         VALUE_NORM=description.value_norm,
+        QUERY_STEP=description.query_step,
+        QUERY_PERIOD=description.query_scaling.period if description.query_scaling else 0,
+        STORES=description.kv_source is None,
         PAGE=PAGE_TOKENS,
     )

@@ -91,9 +91,13 @@ def combine(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
 
 
 def routing_kernels(routing: Routing, width: int, arch: str) -> list[Kernel]:
-    functions = [_count(routing), _scan(power_of_two(routing.experts)), _combine(routing.top_k, width)]
+    functions = [_count(routing), _scan(power_of_two(routing.experts))]
     functions += [_dispatch(routing, width, most) for most in (*_uncounted(routing), None)]
     return [function.kernel(arch) for function in functions]
+
+
+def combine_kernels(top_k: int, width: int, arch: str) -> list[Kernel]:
+    return [_combine(top_k, width).kernel(arch)]
 
 
 def _chunk(routing: Routing) -> int:

@@ -22,9 +22,7 @@ class ExpertNorms:
     """Gemma's constants for joining its experts. The tensors are float32."""
 
     expert_scales: Tensor  # [experts]: each multiplies its expert's weight
-    shared: Tensor  # the weight of the shared expert's RMSNorm,
-    routed: Tensor  # of that of the routed experts' sum,
-    both: Tensor  # and of that of the two together
+    weights: tuple[Tensor, ...]  # of three RMSNorms: of the shared expert, of the routed ones' sum, and of both
     eps: float
     scale: float  # of the new hidden state
 
@@ -47,8 +45,9 @@ def _normed_reference(hidden: Tensor, y: Tensor, routes: Routes, shared: Tensor,
     routed = weighted_sum(
         y, routes._replace(weights=routes.weights * norms.expert_scales[routes.experts[routes.places]])
     )
-    both = normalized(shared, norms.eps) * norms.shared + normalized(routed, norms.eps) * norms.routed
-    return hidden.copy_((hidden + normalized(both, norms.eps) * norms.both) * norms.scale)
+    shared_weight, routed_weight, sum_weight = norms.weights
+    both = normalized(shared, norms.eps) * shared_weight + normalized(routed, norms.eps) * routed_weight
+    return hidden.copy_((hidden + normalized(both, norms.eps) * sum_weight) * norms.scale)
 
 
 @with_reference(_normed_reference)
@@ -58,7 +57,7 @@ def combine_normed(hidden: Tensor, y: Tensor, routes: Routes, shared: Tensor, no
     _function("combine_normed", routes.places.shape[1], width).launch(
         (tokens,),
         *(hidden, y, routes.places, routes.weights, routes.experts, norms.expert_scales, shared),
-        *(norms.shared, norms.routed, norms.both, norms.eps, norms.scale),
+        *(*norms.weights, norms.eps, norms.scale),
     )
     return hidden
 

@@ -1,12 +1,14 @@
-"""The attention half of a layer."""
+"""The half of a layer that looks at earlier tokens: attention, or Gated DeltaNet."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from ..kernels.decode import store_and_attend
+from ..kernels.delta_net import delta_net
+from ..kernels.delta_reference import DeltaHeads
 from ..kernels.heads import Context, Heads
-from ..kernels.rows import Norm
+from ..kernels.rows import Norm, multiply_by_gate
 from .projection import Projection
 from .residual import Residual
 
@@ -14,11 +16,29 @@ from .residual import Residual
 @dataclass(frozen=True)
 class Attention:
     norm: Norm
-    qkv: Projection  # Q and K alone, where the values are the keys before their norm and RoPE
+    qkv: Projection  # no V where the values are the keys before their norm and RoPE; Q alone where both are shared
     heads: Heads
     out: Residual
     deterministic: bool
 
     def __call__(self, hidden: Tensor, context: Context) -> Tensor:
-        q, k, *v = self.qkv.each(hidden, self.norm)
-        return self.out(hidden, store_and_attend(q, k, v[0] if v else k, self.heads, context, self.deterministic))
+        q, *kv = self.qkv.each(hidden, self.norm)
+        k, v = (kv[0], kv[-1]) if kv else (None, None)
+        description, x = self.heads.description, store_and_attend(q, k, v, self.heads, context, self.deterministic)
+        if description.gated:
+            x = multiply_by_gate(x, q.unflatten(1, (description.heads, 2, -1))[:, :, 1], None)
+        return self.out(hidden, x)
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    norm: Norm
+    inputs: Projection  # qkv, z, b and a; or qkvz and ba, interleaved
+    heads: DeltaHeads
+    out: Residual
+    deterministic: bool
+
+    def __call__(self, hidden: Tensor, context: Context) -> Tensor:
+        parts = self.inputs.each(hidden, self.norm)
+        qkv, z, b, a = (parts[0], parts[0], parts[1], parts[1]) if self.heads.description.interleaved else parts
+        return self.out(hidden, delta_net(qkv, z, b, a, self.heads, context, self.deterministic))

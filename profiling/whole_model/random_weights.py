@@ -63,10 +63,11 @@ def _stacked(description: Description) -> bool:
 
 def _recipes(description: Description, format: str, group: int) -> Recipes:
     for vector in parts.vectors(description):
-        if vector.name.endswith("sinks"):
-            yield vector.name, _normal(vector.length, std=1)
+        if vector.name.endswith(("sinks", "A_log", "dt_bias", "conv1d.weight")):
+            yield vector.name, _normal(*vector.stored_shape or [vector.length], std=1)
         else:
-            one = 1 - description.norm_offset if vector.name.endswith("weight") else 1
+            has_offset = vector.name.endswith("weight") and "linear_attn" not in vector.name
+            one = 1 - description.norm_offset if has_offset else 1
             yield vector.name, _constant(torch.full([vector.length], one, dtype=torch.bfloat16))
 
     stacked = _stacked(description)

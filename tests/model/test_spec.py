@@ -1,17 +1,12 @@
 """What is told without the weights must hold once they are there."""
 
 import shutil
-from contextlib import contextmanager
 
 import pytest
-import torch
+from launch_support import launched_by, recording
 from model_support import INDEX, ROOT, Session
-from triton_interpreter import interpreted
 
-from cutlass_plans.gemm.multiply import gemm_kernels
-from cutlass_plans.runtime import TritonFunction
 from mirgemm.model.checkpoint import Checkpoint
-from mirgemm.model.layers import gemm
 from mirgemm.model.loading import Options, decoder_kernels, load_decoder, resolve
 
 CASES = [(name, {}) for name in INDEX] + [
@@ -23,32 +18,6 @@ CASES = [(name, {}) for name in INDEX] + [
     ("gemma3-bf16", {"quantize": "mxfp4", "activations": "fp4"}),
 ]
 IDS = ["-".join([name, *map(str, options.values())]) for name, options in CASES]
-
-
-@contextmanager
-def recording(monkeypatch, arch):
-    """Takes the GPU's path through the layers, but only notes the binaries that it would launch."""
-    launched = []
-
-    def multiply(x, weight, *, residual, out_dtype, deterministic, **_):
-        launched.append(gemm_kernels(weight.form, arch, deterministic))
-        tokens = len(getattr(x, "codes", x))
-        return torch.empty(tokens, weight.form.out_features, dtype=out_dtype) if residual is None else residual
-
-    with interpreted(), monkeypatch.context() as patch:
-        patch.setattr(TritonFunction, "_run", lambda function, *_: launched.append([function.kernel(arch)]))
-        patch.setattr(gemm, "matmul", multiply)
-        yield launched
-
-
-def launched_by(decoder, monkeypatch, arch):
-    session = Session(decoder)
-    with recording(monkeypatch, arch) as launched:
-        for chunks in ([(0, 0, [1] * 70)], [(0, 0, [1] * 20)], [(0, 9, [1]), None], [(0, 9, [1])] * 300):
-            hidden = decoder.forward(session.batch(*chunks), session.cache)
-        decoder.logits(hidden)
-        decoder.logits(hidden, torch.zeros(1, dtype=torch.int32))
-    return {kernel for kernels in launched for kernel in kernels}
 
 
 def configs_alone(name, folder):

@@ -34,6 +34,13 @@ def test_the_limits_follow_from_the_published_sizes():
     assert limit(llama, Workload.parse("prefill"), 0, card) == pytest.approx(54_500, rel=0.01)
 
 
+def test_a_hybrids_limit_counts_its_states_and_only_its_attention_layers_keys():
+    card, qwen = Machine("H100", "", None, 3.1e12, 790e12), open_subject("qwen3.6-27b:int4", None, False)
+    step_bytes = [3.1e12 * batch / limit(qwen, Workload("decode", batch, 512), 624, card) for batch in (1, 2)]
+    states, kv = 48 * (48 * 128 * 128 * 4 + 4 * 10_240 * 2), 16 * 4096 * 624
+    assert step_bytes[1] - step_bytes[0] == pytest.approx(2 * states + kv)
+
+
 def test_a_deterministic_request_has_one_result_in_any_company(profile, checkpoints, device):
     options = "--runs", 3, "--prompt", 30, "--batch", 6, "--deterministic", "--device", device
     status, output, _ = profile("company", checkpoints / "gptoss-mxfp4", *options)

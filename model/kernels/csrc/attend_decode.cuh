@@ -41,12 +41,14 @@ __device__ void attend_decode(const Params& p) {
   values.load(page_at(id), slots_before(position, index));
   prefetch(next_id);
   const NewToken<C> token(p, position);
+  float scale = p.scale;
+  if constexpr (C::QUERY_PERIOD > 0) scale *= 1 + p.query_beta * __logf(1 + max(position, 0) / C::QUERY_PERIOD);
   if (p.split > 1) cute::cluster_wait();
 
   pdl_wait();
   pdl_launch_dependents();
   const bf16 *k = p.k + row * p.k_stride + kv_head * C::DIM, *v = p.v + row * p.v_stride + kv_head * C::DIM;
-  token.prepare(p, p.q + row * p.q_stride + first_head * C::DIM, k, v, shared);
+  token.prepare(p, p.q + row * p.q_stride + first_head * C::QUERY_STEP, k, v, shared);
   __syncthreads();
   if (const int i = 8 * threadIdx.x; i < 2 * C::DIM && slot >= 0 && blockIdx.x == 0 && first_head % C::GROUP == 0) {
     bf16* to = page_at(slot / PAGE) + (i / C::DIM * PAGE + slot % PAGE) * C::DIM + i % C::DIM;
@@ -59,7 +61,7 @@ __device__ void attend_decode(const Params& p) {
     const bool last = index == position / PAGE;
     id = next_id, next_id = later_id, later_id = id_of(index + 3 * stride);
     if (last) keys.insert(position % PAGE, shared.vectors[token.KEY]);
-    softmax.score(keys, shared, slots_before(length, index), p.scale);
+    softmax.score(keys, shared, slots_before(length, index), scale);
     keys.load(page_at(id), slots_before(position, index + stride));
     if (last) values.insert(position % PAGE, shared.vectors[token.VALUE]);
     softmax.add(values);

@@ -24,7 +24,7 @@ struct Params {
   int64_t q_stride, k_stride, v_stride, table_stride;
   int window;
   int split;  // blocks of a cluster
-  float scale, rope_scale, eps;
+  float scale, rope_scale, eps, query_beta;
 };
 
 constexpr int PAGE = 16;

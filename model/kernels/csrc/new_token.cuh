@@ -31,7 +31,7 @@ struct NewToken {
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
       const int vector = min(round * C::WARPS + warp(), VALUE);
-      const bf16* from = vector < KEY ? q + vector * C::DIM : vector == KEY ? k : v;
+      const bf16* from = vector < KEY ? q + vector * C::QUERY_STEP : vector == KEY ? k : v;
       const float* weight = vector < KEY ? p.q_weight : p.k_weight;
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) {

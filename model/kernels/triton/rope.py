@@ -7,8 +7,8 @@ from .rows import chain
 
 
 @triton.jit
-def load_pairs(row, heads, first, second, inside, DIM: tl.constexpr):
-    starts = row + heads * DIM
+def load_pairs(row, heads, first, second, inside, STEP: tl.constexpr):
+    starts = row + heads * STEP
     return tl.load(starts + first, inside, 0.0).to(tl.float32), tl.load(starts + second, inside, 0.0).to(tl.float32)
 
 
@@ -35,6 +35,7 @@ def rotate_and_store(
     q_weight,
     k_weight,
     eps,
+    query_beta,
     HEADS: tl.constexpr,
     HEADS_BLOCK: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -44,6 +45,9 @@ def rotate_and_store(
     TURNING: tl.constexpr,  # the pairs that RoPE turns
     QK_NORM: tl.constexpr,
     VALUE_NORM: tl.constexpr,
+    QUERY_STEP: tl.constexpr,
+    QUERY_PERIOD: tl.constexpr,  # of the queries' scaling by position; 0 for none
+    STORES: tl.constexpr,  # the layer has keys and values of its own
     PAGE: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
@@ -52,31 +56,39 @@ def rotate_and_store(
     first, second = pairs, pairs + DIM // 2
     if TURNING < DIM // 2:  # the features that stay are paired too, and turn by no angle
         first, second = tl.where(turns, first, pairs + TURNING), tl.where(turns, pairs + TURNING, second)
-    angles = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pairs, turns, 0.0)
+    position = tl.load(positions + row)
+    angles = position.to(tl.float32) * tl.load(frequencies + pairs, turns, 0.0)
     cos, sin = tl.where(turns, tl.cos(angles) * rope_scale, 1.0), tl.sin(angles) * rope_scale
     slot = tl.load(slots + row).to(tl.int64)
     if QK_NORM:
         qx_weights, qy_weights = tl.load(q_weight + first, exists, 0.0), tl.load(q_weight + second, exists, 0.0)
+    if QK_NORM and STORES:
         kx_weights, ky_weights = tl.load(k_weight + first, exists, 0.0), tl.load(k_weight + second, exists, 0.0)
     chain()
 
     heads, kv_heads = tl.arange(0, HEADS_BLOCK)[:, None], tl.arange(0, KV_HEADS_BLOCK)[:, None]
     in_q, in_kv = exists & (heads < HEADS), exists & (kv_heads < KV_HEADS)
-    qx, qy = load_pairs(q + row * q_stride, heads, first, second, in_q, DIM)
-    kx, ky = load_pairs(k + row * k_stride, kv_heads, first, second, in_kv, DIM)
-    vx, vy = load_pairs(v + row * v_stride, kv_heads, first, second, in_kv, DIM)
+    qx, qy = load_pairs(q + row * q_stride, heads, first, second, in_q, QUERY_STEP)
+    if STORES:
+        kx, ky = load_pairs(k + row * k_stride, kv_heads, first, second, in_kv, DIM)
+        vx, vy = load_pairs(v + row * v_stride, kv_heads, first, second, in_kv, DIM)
     if QK_NORM:
         qx, qy = normalize(qx, qy, qx_weights, qy_weights, eps, DIM)
-        kx, ky = normalize(kx, ky, kx_weights, ky_weights, eps, DIM)
-    if VALUE_NORM:
-        vx, vy = normalize(vx, vy, 1.0, 1.0, eps, DIM)
-
+    if QUERY_PERIOD:
+        factor = 1.0 + query_beta * tl.log(1.0 + (position // QUERY_PERIOD).to(tl.float32))
+        qx, qy = qx * factor, qy * factor
     queries = out + (row * HEADS + heads) * DIM
     tl.store(queries + first, qx * cos - qy * sin, in_q)
     tl.store(queries + second, qy * cos + qx * sin, in_q)
-    keys = pages + ((slot // PAGE * KV_HEADS + kv_heads) * 2 * PAGE + slot % PAGE) * DIM
-    in_kv &= slot >= 0
-    tl.store(keys + first, kx * cos - ky * sin, in_kv)
-    tl.store(keys + second, ky * cos + kx * sin, in_kv)
-    tl.store(keys + PAGE * DIM + first, vx, in_kv)
-    tl.store(keys + PAGE * DIM + second, vy, in_kv)
+
+    if STORES:
+        if QK_NORM:
+            kx, ky = normalize(kx, ky, kx_weights, ky_weights, eps, DIM)
+        if VALUE_NORM:
+            vx, vy = normalize(vx, vy, 1.0, 1.0, eps, DIM)
+        keys = pages + ((slot // PAGE * KV_HEADS + kv_heads) * 2 * PAGE + slot % PAGE) * DIM
+        in_kv &= slot >= 0
+        tl.store(keys + first, kx * cos - ky * sin, in_kv)
+        tl.store(keys + second, ky * cos + kx * sin, in_kv)
+        tl.store(keys + PAGE * DIM + first, vx, in_kv)
+        tl.store(keys + PAGE * DIM + second, vy, in_kv)

@@ -4,9 +4,10 @@ import pytest
 
 from cutlass_plans.runtime.store import fetch
 from cutlass_plans.runtime.targets import TARGETS
-from mirgemm.model.architectures import AttentionDescription, Rope, Routing
+from mirgemm.model.architectures import AttentionDescription, DeltaNetDescription, Rope, Routing
 from mirgemm.model.kernels import rows
 from mirgemm.model.kernels.attention import attend_kernels
+from mirgemm.model.kernels.delta_net import delta_net_kernels
 from mirgemm.model.kernels.inputs import input_kernel
 from mirgemm.model.kernels.rope import rope_kernels
 from mirgemm.model.kernels.routing import routing_kernels
@@ -22,6 +23,10 @@ def attention(size, arch):
 
 def fp4_input(arch):
     return [input_kernel(4096, arch, norm=True, fp4="nvfp4", codes=True)]
+
+
+def delta_net(arch, deterministic=False):
+    return delta_net_kernels(DeltaNetDescription(16, 48, 128, 4), arch, deterministic)
 
 
 KERNELS = {
@@ -40,6 +45,8 @@ KERNELS = {
     "routing": routing_kernels(Routing(128, 8, True, "gate"), 2048, "sm_90a"),
     "attention 128": attention(128, "sm_90a"),
     "attention 512": attention(512, "sm_90a"),
+    "delta net": delta_net("sm_90a") + delta_net("sm_90a", deterministic=True),
+    "delta net without wgmma": [kernel for kernel in delta_net("sm_120a") if "scan" in kernel.name],
     "sm_100a": fp4_input("sm_100a"),
     "sm_120a": fp4_input("sm_120a") + attention(512, "sm_120a")[:1],
 }

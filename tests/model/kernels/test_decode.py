@@ -8,6 +8,7 @@ from model_support import batch_of, error, nan_pages
 
 from cutlass_plans.runtime.store import fetch
 from mirgemm.model.architectures import AttentionDescription, Rope
+from mirgemm.model.architectures.description import QueryScaling
 from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.model.kernels.attention import attend
 from mirgemm.model.kernels.decode import attend_decode, decode_kernel, divide_keys, store_and_attend
@@ -24,6 +25,7 @@ CASES = {
     "plain": PLAIN,
     "window and sinks": replace(PLAIN, heads=16, head_dim=64, rope=rope(32, 1.3), window=70, sinks=True),
     "norms": replace(PLAIN, heads=3, kv_heads=1, head_dim=256, rope=rope(40), qk_norm=True, value_norm=True),
+    "gated and scaled": replace(PLAIN, heads=12, gated=True, query_scaling=QueryScaling(0.1, 16)),
     "group of 14": replace(PLAIN, heads=28),
 }
 
@@ -57,7 +59,7 @@ def test_it_matches_its_definition_and_reads_only_stored_slots(description, leng
     slots = batch_of(earlier, "cuda", 1, pages_each).slots[0]
     pages[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = pages.new_empty(len(slots), kv_heads, 2, size).normal_()
     batch = batch_of([(i, n - 1, [0]) if n else None for i, n in enumerate(lengths)], "cuda", 1, pages_each)
-    widths = [description.heads * size, kv_heads * size, kv_heads * size]
+    widths = [description.heads * description.query_step, kv_heads * size, kv_heads * size]
     qkv = torch.randn(len(lengths), sum(widths), device="cuda").bfloat16()
     qkv[torch.tensor(lengths) == 0] = torch.nan
 

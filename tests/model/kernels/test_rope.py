@@ -3,6 +3,7 @@ import torch
 from model_support import batch_of, error, nan_pages
 
 from mirgemm.model.architectures import AttentionDescription, Rope
+from mirgemm.model.architectures.description import QueryScaling
 from mirgemm.model.kernels.heads import Context, Heads
 from mirgemm.model.kernels.rope import rotate_and_store
 
@@ -14,6 +15,8 @@ def rope(pairs, scale=1.0):
 CASES = {
     "full": AttentionDescription(4, 2, 64, 1.0, rope(32, 1.3)),
     "partial, with every norm": AttentionDescription(9, 3, 80, 1.0, rope(10), qk_norm=True, value_norm=True),
+    "gated and scaled": AttentionDescription(3, 1, 64, 1.0, rope(8), gated=True, query_scaling=QueryScaling(0.3, 16)),
+    "shared keys": AttentionDescription(4, 2, 64, 1.0, rope(32), qk_norm=True, kv_source=0),
 }
 
 
@@ -24,11 +27,13 @@ def test_rotate_and_store(device, description):
     heads = Heads.of(description, device, None, *weights)
     batch = batch_of([(0, 14, [0] * 4), None, (1, 100, [0] * 2)], device)
     batch.positions[-1] = 131_071  # a large angle needs a sine that reduces it exactly
-    widths = [description.heads * size, kv_heads * size, kv_heads * size]
+    widths = [description.heads * description.query_step, kv_heads * size, kv_heads * size]
     qkv = torch.randn(7, sum(widths), device=device).bfloat16().split(widths, 1)
+    stores = description.kv_source is None
+    qkv = qkv if stores else (qkv[0], None, None)
 
     pages, want_pages = (nan_pages(kv_heads, size, 16, device).zero_() for _ in range(2))
     got = rotate_and_store(*qkv, heads, Context.of(batch, 0, pages))
     want = rotate_and_store.reference(*qkv, heads, Context.of(batch, 0, want_pages))
-    assert error(got, want) < 1e-3 and error(pages, want_pages) < 1e-3
-    assert pages.any(-1).sum() == 6 * kv_heads * 2  # the padding row stored nothing
+    assert error(got, want) < 1e-3 and (not stores or error(pages, want_pages) < 1e-3)
+    assert pages.any(-1).sum() == stores * 6 * kv_heads * 2  # the padding row stored nothing

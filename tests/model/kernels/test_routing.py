@@ -65,7 +65,10 @@ def test_a_shared_expert_joins_by_a_gate_or_by_norms(device):
     x, logits = inputs(5, device)
     routes = route.reference(x, logits, ROUTING)
     hidden, shared, y, gate = (torch.randn(rows, WIDTH, device=device).bfloat16() for rows in (5, 5, 15, 1))
-    vectors = (torch.randn(length, device=device) for length in (ROUTING.experts, WIDTH, WIDTH, WIDTH))
-    for operation, arguments in ((combine_gated, (x, gate / 8)), (combine_normed, (ExpertNorms(*vectors, 1e-6, 0.7),))):
+    scales, *weights = (torch.randn(length, device=device) for length in (ROUTING.experts, WIDTH, WIDTH, WIDTH))
+    for operation, arguments in (
+        (combine_gated, (x, gate / 8)),
+        (combine_normed, (ExpertNorms(scales, weights, 1e-6, 0.7),)),
+    ):
         want = operation.reference(hidden.clone(), y, routes, shared, *arguments)
         assert error(operation(hidden.clone(), y, routes, shared, *arguments), want) < 1e-3

@@ -14,7 +14,7 @@ from mirgemm.model.architectures import Routing
 from mirgemm.model.kernels.inputs import prepare
 from mirgemm.model.kernels.rows import Norm
 from mirgemm.model.layers.building import FusedShard, build_projection
-from mirgemm.model.layers.feed_forward import Experts
+from mirgemm.model.layers.feed_forward import Experts, Routed
 
 GATE = Gate.clamped()
 
@@ -40,19 +40,22 @@ class Layer:
         self.router = Weight.dense(torch.randn(experts, size, device=device) * size**-0.5)
         self.layer = Experts(
             Norm(torch.rand(size, device=device) + 0.5, 1e-5),
-            Routing(experts, 4, True, "router"),
-            build_projection([FusedShard([self.router], [None])]),
-            build_projection([self.gate, self.up], GATE, stacked=True),
-            build_projection([self.down], stacked=True),
+            Routed(
+                Routing(experts, 4, True, "router"),
+                build_projection([FusedShard([self.router], [None])]),
+                build_projection([self.gate, self.up], GATE, stacked=True),
+                build_projection([self.down], stacked=True),
+            ),
         )
 
     def check(self, tokens, favourites=()):
-        bias = torch.zeros(self.layer.routing.experts, device=self.device)
+        bias = torch.zeros(self.layer.routed.routing.experts, device=self.device)
         bias[list(favourites)] = 100
-        layer = replace(self.layer, router=build_projection([FusedShard([self.router], [bias])]))
+        router = build_projection([FusedShard([self.router], [bias])])
+        layer = replace(self.layer, routed=replace(self.layer.routed, router=router))
         hidden = (torch.randn(tokens, self.size, device=self.device) * 0.1).bfloat16()
         x = prepare(hidden, layer.norm)
-        logits = layer.router(x, dtype=torch.float32)  # the layer's own, or a near tie would choose another expert
+        logits = router(x, dtype=torch.float32)  # the layer's own, or a near tie would choose another expert
         assert error(logits, x.float() @ self.router.dequantize().T + bias) < 1e-4
         best, order = logits.sort(dim=1, descending=True, stable=True)
         shares, chosen, want = best[:, :4].softmax(1), order[:, :4], hidden.float()
