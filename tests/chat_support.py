@@ -17,7 +17,7 @@ GEMMA = "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'
 
 WEATHER = {
     "type": "object",
-    "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"enum": [1, 3]}},
+    "properties": {"city": {"type": "string", "maxLength": 6}, "days": {"type": "integer", "enum": [1, 3]}},
     "required": ["city"],
     "additionalProperties": False,
 }

@@ -35,7 +35,6 @@ class Constraints:
         prompt: Sequence[int],
         *,
         is_chat: bool = False,
-        stop_token_ids: Collection[int] = (),
         json_schema: str | None = None,
         regex: str | None = None,
         choice: Sequence[str] | None = None,
@@ -48,6 +47,8 @@ class Constraints:
         subject, answer = ("", None) if required else _answer_rule(json_schema, regex, choice)
         splitter = splitter_for(self.tokenizer) if is_chat or not answer else Splitter()
         splitter.follow(prompt, continued)
+        if tools and tools.strict and not answer:
+            answer = tools.prose_rule()
         splitter.keeps_layout = bool(answer or required)
         calls = tools.rules(self.tokenizer) if tools and tools.schemas and (answer or required) else None
         matcher = None

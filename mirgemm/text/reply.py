@@ -57,6 +57,7 @@ class Reply:
         structured: bool = False,
     ) -> None:
         self.token_count = 0  # up to the one that completed a stop string
+        self.reasoning_token_count = 0
         self.stop_string: str | None = None
         self.tool_calls: list[ToolCall] = []
         self._prompt, self._min_tokens = prompt, min_tokens
@@ -105,6 +106,7 @@ class Reply:
                 self._route(splitter.mark(token))
                 detokenizer.at_start = not splitter.keeps_layout
             else:
+                self.reasoning_token_count += splitter.section is Section.REASONING
                 self._route(splitter.text(detokenizer.read(token)))
         return self._news()
 

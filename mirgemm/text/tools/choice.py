@@ -5,11 +5,13 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from mirgemm.text.schema import json_rule
 from mirgemm.text.tokenizer import Tokenizer
-from mirgemm.text.tools.format import Schemas, ToolFormat
+from mirgemm.text.tools.flat import flat_fields, without
+from mirgemm.text.tools.format import JSON_STRING, Schemas, ToolFormat
 
 ToolChoice = str | Mapping[str, Any] | None
 
@@ -23,6 +25,7 @@ class ToolUse:
     schemas: Schemas  # of the tools that may be called; with none, calls are not parsed
     required: bool = False
     several: bool = True
+    strict: frozenset[str] = frozenset()  # tools whose schemas hold although no call is required
 
     @classmethod
     def of(cls, format: ToolFormat, tools: Sequence[Mapping[str, Any]] | None, choice: ToolChoice) -> "ToolUse":
@@ -33,7 +36,10 @@ class ToolUse:
         if mode in ("auto", "required"):
             if not schemas:
                 raise ValueError("tool_choice is 'required', and there are no tools.")
-            return cls(format, schemas, required=mode == "required")
+            if mode == "required":
+                return cls(format, schemas, required=True)
+            functions = (tool.get("function", tool) for tool in tools or ())
+            return cls(format, schemas, strict=frozenset(each["name"] for each in functions if each.get("strict")))
         function = choice.get("function", choice) if isinstance(choice, Mapping) else None
         if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
             expected = "'auto', 'required', 'none' or {'type': 'function', 'function': {'name': ...}}"
@@ -44,22 +50,36 @@ class ToolUse:
 
     def rules(self, tokenizer: Tokenizer) -> str:
         """In Lark, the rule `calls` and those that it needs."""
-        lines = []
-        for index, (name, schema) in enumerate(self.schemas.items()):
-            before, after = self.format.layout.split("ARGUMENTS")
-            before, after = (self._spelled(text, tokenizer) for text in (before.replace("NAME", name), after))
-            arguments = json_rule({**(schema or _NO_ARGUMENTS), "type": "object"}, f"The schema of {name} in tools")
-            lines += [f"call{index}: {before} arguments{index} {after}", f"arguments{index}: {arguments}"]
-        lines.append("call: " + " | ".join(f"call{index}" for index in range(len(self.schemas))))
-        if self.several and self.format.separator is not None:
-            return "\n".join([*lines, f"calls: call ({json.dumps(self.format.separator)} call)*"])
-        return "\n".join([*lines, "calls: call"])
+        format, spell = self.format, partial(self._spelled, tokenizer)
+        lines = ["call: " + " | ".join(f"call{index}" for index in range(len(self.schemas)))]
+        for index, (name, given) in enumerate(self.schemas.items()):
+            schema = {**(given or _NO_ARGUMENTS), "type": "object"}
+            if self.strict and name not in self.strict:
+                schema = {"type": "object"}
+            arguments = json_rule(schema, f"The schema of {name} in tools")
+            if format.notation and (fields := flat_fields(schema)):
+                lines += format.notation(f"flat{index}", fields, spell)
+                arguments += f" | flat{index}"
+            before, after = format.layout.split("ARGUMENTS")
+            lines.append(f"call{index}: {spell(before.replace('NAME', name))} ({arguments}) {spell(after)}")
+        more = f"({json.dumps(format.separator)} call)*" if self.several and format.separator is not None else ""
+        optional = f"({spell(format.opener)})?" if format.bare and format.opener else ""
+        return "\n".join([*lines, f"calls: {optional} call {more}"])
 
-    def _spelled(self, text: str, tokenizer: Tokenizer) -> str:
-        """A mark that the vocabulary has is its token, and the rest is literal text."""
+    def prose_rule(self) -> str:
+        """In Lark, any text in which no call begins, and then perhaps `calls`."""
+        if self.format.opener is None:
+            return "/(?s:.*)/"
+        bare = r"& ~/(?s:\s*\{.*)/" if self.format.bare else ""
+        calls = "" if self.format.bare else "calls?"
+        return f"PROSE {calls}\nPROSE: /(?s:.*)/ {without(self.format.opener)} {bare}"
+
+    def _spelled(self, tokenizer: Tokenizer, text: str) -> str:
+        """A mark that the vocabulary has is its token. The rest is cut where JSON's own lexemes end: llguidance's
+        lexer never goes back, so one long literal would shut out an answer in JSON that begins as a call does."""
         marks = self.format.all_marks
         tokens = {mark: token for mark in marks if (token := tokenizer.token_id(mark)) in tokenizer.added}
-        parts = filter(None, re.split(f"({'|'.join(map(re.escape, marks))})", text))
+        parts = filter(None, re.split(f"({'|'.join([*map(re.escape, marks), JSON_STRING])})", text))
         return " ".join(f"<[{tokens[part]}]>" if part in tokens else json.dumps(part) for part in parts)
 
 

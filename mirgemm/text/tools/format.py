@@ -2,10 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mirgemm.text.tools.flat import Field
+
+Spell = Callable[[str], str]  # from text with marks to Lark
 Schemas = Mapping[str, Mapping[str, Any]]  # of each tool's arguments, by its name
 
 JSON_STRING = r'"(?:[^"\\]|\\.)*+"'
@@ -41,6 +44,8 @@ class ToolFormat:
     in_string: Callable[[str], bool] = in_json_string  # whether a mark after this part of a call is an argument's text
     layout: str  # of a call that a grammar enforces, around NAME and the JSON ARGUMENTS
     separator: str | None = None  # between two such calls; None if a reply has only one
+    # If the format has another notation for ARGUMENTS: a Lark rule of the given name, and those that it needs.
+    notation: Callable[[str, Sequence[Field], Spell], Iterable[str]] | None = None
 
     @property
     def all_marks(self) -> list[str]:

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Iterator, Sequence
 
-from mirgemm.text.tools.format import JSON_STRING, Call, Schemas, ToolFormat, checked_call
+from mirgemm.text.tools.flat import Field, without
+from mirgemm.text.tools.format import JSON_STRING, Call, Schemas, Spell, ToolFormat, checked_call
 
 _QUOTE = '<|"|>'
 _CALL = re.compile(r"call:([^\s{]+)\s*(\{.*\})", re.DOTALL)
@@ -23,6 +25,22 @@ def _parse(body: str, schemas: Schemas) -> list[Call]:
     return [checked_call(call[1], _NOT_JSON.sub(_as_json, call[2]))]
 
 
+def _notation(name: str, fields: Sequence[Field], spell: Spell) -> Iterator[str]:
+    """The keys are sorted, as the template shows them. Any key up to the first required one may come first."""
+    fields = sorted(fields)
+    rest = [f'("," {name}_{index}){"" if each.required else "?"}' for index, each in enumerate(fields)]
+    optional = next((index for index, each in enumerate(fields) if each.required), len(fields))
+    ways = [" ".join([f"{name}_{first}", *rest[first + 1 :]]) for first in range(len(fields))][: optional + 1]
+    yield f'{name}: "{{" ({" | ".join(ways)}) "}}"'
+    for index, each in enumerate(fields):
+        rule, key, quote = f"{name}_{index}", json.dumps(f"{each.name}:"), spell(_QUOTE)
+        if each.is_string:
+            yield f"{rule}: {key} {quote} {rule.upper()} {quote}"
+            yield f"{rule.upper()}: {each.rule} {without(_QUOTE)}"
+        else:
+            yield f"{rule}: {key} {each.rule}"
+
+
 GEMMA4 = ToolFormat(
     signs=("<|tool_call>",),
     opener="<|tool_call>",
@@ -32,4 +50,5 @@ GEMMA4 = ToolFormat(
     in_string=lambda body: '"' in _STRINGS.sub("", body),
     layout="<|tool_call>call:NAMEARGUMENTS<tool_call|>",
     separator="",
+    notation=_notation,
 )

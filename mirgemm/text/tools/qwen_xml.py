@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mirgemm.text.tools.format import DECODER, Call, Schemas, ToolFormat, checked_call, in_json_string, json_call
+from mirgemm.text.tools.flat import Field, without
+from mirgemm.text.tools.format import DECODER, Call, Schemas, Spell, ToolFormat, checked_call, in_json_string, json_call
 
 _FUNCTION = re.compile(r"<function=([^<>\s]+)>(.*)</function>", re.DOTALL)
 # A value may have the closing tag in it. The one that counts comes before another tag, or last.
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*+(?=<|\Z)", re.DOTALL)
+_JSON = re.compile(r"\s*(<function=[^<>]*>\s*)?\{")
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # the templates print these
 
 
@@ -60,8 +62,20 @@ def _as_json(text: str, types: list[object]) -> str:
 
 
 def _in_string(body: str) -> bool:
-    opened = body.rfind("<parameter=")
-    return in_json_string(body) if opened < 0 else opened > max(body.rfind("</parameter>"), body.rfind("</function>"))
+    if _JSON.match(body):
+        return in_json_string(body)
+    return body.rfind("<parameter=") > body.rfind("</parameter>")
+
+
+def _notation(name: str, fields: Sequence[Field], spell: Spell) -> Iterator[str]:
+    yield f"{name}: " + " ".join(f"{name}_{index}{'' if each.required else '?'}" for index, each in enumerate(fields))
+    for index, each in enumerate(fields):
+        rule, opening, closing = f"{name}_{index}", spell(f"<parameter={each.name}>\n"), '"\\n</parameter>\\n"'
+        if each.is_string:
+            yield f"{rule}: {opening} {rule.upper()}"
+            yield f"{rule.upper()}: ({each.rule} {without('</parameter>')}) {closing}"
+        else:
+            yield f"{rule}: {opening} {each.rule} {closing}"
 
 
 QWEN_XML = ToolFormat(
@@ -70,6 +84,7 @@ QWEN_XML = ToolFormat(
     closer="</tool_call>",
     parse=_parse,
     in_string=_in_string,
-    layout="<tool_call>\n<function=NAME>\nARGUMENTS\n</function>\n</tool_call>",
+    layout="<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
+    notation=_notation,
     separator="\n",
 )

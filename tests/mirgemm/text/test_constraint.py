@@ -50,7 +50,30 @@ def test_a_required_call_fits_its_tool(family):
     assert names == {"weather", "now"}
 
 
-@pytest.mark.parametrize("family", ["hermes", "harmony"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "llama", "mistral", "mistral's list", "gemma"])
+@pytest.mark.parametrize("city", ["Oslo", "", 'a"\n<'])
+def test_a_required_call_may_be_written_as_the_model_would(family, city):
+    tokenizer, _, call = FAMILIES[family]
+    reply, _ = draw(tokenizer, call(city) + "</s>", tools=tool_use(family, "required"))
+    assert calls_of(reply) == [("weather", {"city": city, "days": 3})]
+
+
+@pytest.mark.parametrize("family", ["hermes", "xml", "mistral", "gemma"])
+def test_a_strict_tool_holds_if_it_is_called(family):
+    tokenizer, _, call = FAMILIES[family]
+    tools = tool_use(family, tools=[{"name": "weather", "parameters": WEATHER, "strict": True}])
+    assert draw(tokenizer, "No <need>.</s>", tools=tools)[0].text == "No <need>."
+    reply, _ = draw(tokenizer, "So.\n" + call("Llanfairpwll"), tools=tools, limit=2000)
+    assert reply.text == "So." and calls_of(reply)[0][1]["city"] == "Llanfa"
+
+
+def test_an_answer_in_json_may_begin_as_a_bare_call_does():
+    schema, answer = {"properties": {"name": {"type": "string"}}}, '{"name": "Ada"}'
+    reply, _ = draw(FAMILIES["llama"][0], answer, json_schema=json.dumps(schema), tools=tool_use("llama"))
+    assert reply.text == answer
+
+
+@pytest.mark.parametrize("family", ["hermes", "llama", "harmony"])
 def test_with_a_schema_and_tools_a_reply_is_one_or_the_other(family):
     options = {"json_schema": '{"const": 7}', "tools": tool_use(family), "thinking_token_budget": 2}
     replies = [draw(FAMILIES[family][0], seed=seed, **options)[0] for seed in range(12)]
