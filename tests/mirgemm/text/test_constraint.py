@@ -39,7 +39,7 @@ def draw(tokenizer, wish="", seed=0, prompt="", limit=400, structured=True, **op
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_required_call_fits_its_tool(family):
     tokenizer, names = FAMILIES[family][0], set()
-    for seed in range(6):
+    for seed in range(12):
         reply, stopped = draw(tokenizer, seed=seed, limit=2000, tools=tool_use(family, "required"))
         assert stopped and reply.tool_calls and not reply.text
         for name, arguments in calls_of(reply):
