@@ -66,7 +66,7 @@ def route(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
     if not tokens:
         routes.offsets.zero_()
     _dispatch(routing, width, most).launch(
-        (tokens, ceil_div(width, row_block(width))), *routes[:-1], x, logits, choices, earlier
+        (tokens, ceil_div(width, _copied(width, most))), *routes[:-1], x, logits, choices, earlier
     )
     return routes
 
@@ -106,9 +106,17 @@ def _chunk(routing: Routing) -> int:
 
 
 @cache
-def _uncounted(routing: Routing) -> tuple[int, int]:
-    """Up to so many tokens, routing is one launch: of four warps, or of eight."""
-    return min(8, _chunk(routing)), 2 * _chunk(routing)
+def _uncounted(routing: Routing) -> dict[int, int]:
+    """Up to so many tokens, routing is one launch of so many warps.
+
+    Several warps would share one token's scores if there are over 128, and meet at a barrier for every rank.
+    """
+    return ({1: 1} if routing.experts > 128 else {}) | {min(8, _chunk(routing)): 4, 2 * _chunk(routing): 8}
+
+
+def _copied(width: int, most: int | None) -> int:
+    """The features of a row that one program of `dispatch` copies."""
+    return min(row_block(width), 512) if most == 1 else row_block(width)
 
 
 def _sizes(routing: Routing) -> dict[str, int]:
@@ -132,13 +140,13 @@ def _dispatch(routing: Routing, width: int, most: int | None) -> TritonFunction:
     return TritonFunction.of(
         f"{_SOURCE}:dispatch",
         "*bf16:16 *i32 *i32 *i32 *fp32 *bf16:16 *fp32:16 *i16 *i32",
-        warps=8 if most == _uncounted(routing)[-1] else 4,
+        warps=_uncounted(routing)[most] if most else 4,
         TOKENS=most or _chunk(routing),
         COUNTED=most is None,
         **_sizes(routing),
         RENORMALIZE=routing.renormalize,
         WIDTH=width,
-        WIDTH_BLOCK=row_block(width),
+        WIDTH_BLOCK=_copied(width, most),
     )
 
 

@@ -55,7 +55,7 @@ def test_weights_have_the_same_bits_in_any_batch(device):
     assert torch.equal(first[0], first[1]) and torch.equal(first[0], first[2])
 
 
-@pytest.mark.parametrize("tokens", [3, 16, 17])
+@pytest.mark.parametrize("tokens", [1, 3, 17])
 def test_hundreds_of_experts(device, tokens):
     x, logits = inputs(tokens, device)[0], torch.randn(tokens, 512, device=device)
     assert_same_routes(x, logits, Routing(512, 10 if device == "cuda" else 2, renormalize=True, router="gate"))
