@@ -8,10 +8,10 @@ _HOMES = {
     "LLM": "mirgemm.llm",
     "SamplingParams": "mirgemm.sampling_params",
     "Completion": "mirgemm.completion",
-    "Linear": "mirgemm.model.layers",
-    "ProjectionPack": "mirgemm.model.layers",
-    "SwiGLU": "mirgemm.model.layers",
-    "swap_linears": "mirgemm.model.layers",
+    "Linear": "mirgemm.model.modules",
+    "ProjectionPack": "mirgemm.model.modules",
+    "SwiGLU": "mirgemm.model.modules",
+    "swap_linears": "mirgemm.model.modules",
     "CheckpointError": "mirgemm.model.checkpoint",
     "load_weight": "mirgemm.model.loading",
     "Weight": "cutlass_plans.weights.weight",
@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from mirgemm.completion import Completion
     from mirgemm.llm import LLM
     from mirgemm.model.checkpoint import CheckpointError
-    from mirgemm.model.layers import Linear, ProjectionPack, SwiGLU, swap_linears
     from mirgemm.model.loading import load_weight
+    from mirgemm.model.modules import Linear, ProjectionPack, SwiGLU, swap_linears
     from mirgemm.sampling_params import SamplingParams
 else:
 

@@ -1,6 +1,1 @@
-"""The decoder's layers, and the public modules that are built on the same projections."""
-
-from .modules import Linear, ProjectionPack, SwiGLU
-from .swap import swap_linears
-
-__all__ = ["Linear", "ProjectionPack", "SwiGLU", "swap_linears"]
+"""The decoder's layers, and the projections that they and the public modules are built on."""

@@ -67,7 +67,8 @@ class Projection:
     def launch(self, x: Tensor, norm: Norm | None, dtype: torch.dtype, routes: Routes | None = None) -> list[Tensor]:
         """Every GEMM's result."""
         if len(self.gemms) == 1:
-            return [self(x, norm, routes=routes, dtype=dtype)]
+            gemm = self.gemms[0]
+            return [gemm.multiply(gemm.prepare(x, norm, None, routes), self.deterministic, routes, dtype)]
         inputs: list[Input] = []
         for index, (gemm, source) in enumerate(zip(self.gemms, self._sources, strict=True)):
             inputs.append(gemm.prepare(x, norm, None, routes) if source == index else inputs[source])

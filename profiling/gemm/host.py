@@ -7,7 +7,7 @@ from time import perf_counter
 
 import torch
 
-from mirgemm.model.layers import Linear, ProjectionPack, SwiGLU
+from mirgemm.model.modules import Linear, ProjectionPack, SwiGLU
 from mirgemm.profiling.gemm.operands import random_input, random_matrix, weight_in
 from mirgemm.profiling.results import HostCost
 from mirgemm.profiling.workloads import Shape

@@ -3,7 +3,7 @@ import torch
 import transformers
 from model_support import Sample, error
 
-from mirgemm.model.layers import Linear, swap_linears
+from mirgemm.model.modules import Linear, swap_linears
 
 IDS = torch.arange(3, 23)[None]
 MODELS = {

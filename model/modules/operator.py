@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.rows import Norm
+from ..layers.projection import Projection
 from .flat import result_widths, unflatten
-from .projection import Projection
 
 # The modules' own projections. While one lives, so do the tensors at its addresses.
 _known: WeakValueDictionary[tuple[object, ...], Projection] = WeakValueDictionary()

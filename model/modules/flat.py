@@ -11,8 +11,8 @@ from torch import Tensor
 from cutlass_plans.weights import LAYOUT_VERSION, Encoding, Form, Gate, PackedWeight
 
 from ..kernels.inputs import InputForm
-from .gemm import Gemm
-from .projection import Projection
+from ..layers.gemm import Gemm
+from ..layers.projection import Projection
 
 VERSION = f"1.{LAYOUT_VERSION}"  # of this file's spelling, and of the packed tensors
 OPERANDS = ("codes", "scales", "column_scale", "bias", "order", "input_scale")  # of each GEMM

@@ -11,7 +11,7 @@ from cutlass_plans.weights import quantize as quantized
 
 from ..checkpoint.patterns import matches
 from ..choices import checked_choice
-from .modules import Linear
+from .linear import Linear
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

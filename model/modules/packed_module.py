@@ -15,10 +15,10 @@ from cutlass_plans.weights import FP4_GROUP, Gate, Weight
 
 from ..choices import ACTIVATIONS, checked_choice, has_fp4_cores, target_of
 from ..errors import ActivationsError
-from .building import FusedShard, build_projection, finish_writes, has_input_scale
+from ..layers.building import FusedShard, build_projection, finish_writes, has_input_scale
+from ..layers.projection import Projection
 from .flat import OPERANDS, flatten
 from .operator import project, projection_of
-from .projection import Projection
 
 _INPUT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -10,10 +10,11 @@ from torch.nn.functional import rms_norm, silu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_plans import Weight, quantize
-from mirgemm.model.layers import Linear, ProjectionPack, SwiGLU, gemm
+from mirgemm.model.layers import gemm
 from mirgemm.model.layers.building import FusedShard, build_projection
-from mirgemm.model.layers.flat import flatten, unflatten
 from mirgemm.model.loading import load_weight
+from mirgemm.model.modules import Linear, ProjectionPack, SwiGLU
+from mirgemm.model.modules.flat import flatten, unflatten
 
 K, TOLERANCE = 256, 6e-3
 

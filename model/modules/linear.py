@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cutlass_plans.weights import Gate, Weight
 
+from ..layers.projection import split
 from .packed_module import PackedModule
-from .projection import split
 
 
 class Linear(PackedModule):
