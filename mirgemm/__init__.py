@@ -6,6 +6,11 @@ from typing import TYPE_CHECKING
 # A name is imported on first use, so that `mirgemm --help` does not wait for torch.
 _HOMES = {
     "LLM": "mirgemm.llm",
+    "AsyncLLM": "mirgemm.async_llm",
+    "Session": "mirgemm.session",
+    "Answer": "mirgemm.answer",
+    "Delta": "mirgemm.completion",
+    "Stats": "mirgemm.stats",
     "SamplingParams": "mirgemm.sampling_params",
     "Completion": "mirgemm.completion",
     "Linear": "mirgemm.model.modules",
@@ -20,11 +25,16 @@ _HOMES = {
 
 __all__ = [
     "LLM",
+    "Answer",
+    "AsyncLLM",
     "CheckpointError",
     "Completion",
+    "Delta",
     "Linear",
     "ProjectionPack",
     "SamplingParams",
+    "Session",
+    "Stats",
     "SwiGLU",
     "Weight",
     "load_weight",
@@ -34,12 +44,16 @@ __all__ = [
 
 if TYPE_CHECKING:
     from cutlass_plans.weights import Weight, quantize
-    from mirgemm.completion import Completion
+    from mirgemm.answer import Answer
+    from mirgemm.async_llm import AsyncLLM
+    from mirgemm.completion import Completion, Delta
     from mirgemm.llm import LLM
     from mirgemm.model.checkpoint import CheckpointError
     from mirgemm.model.loading import load_weight
     from mirgemm.model.modules import Linear, ProjectionPack, SwiGLU, swap_linears
     from mirgemm.sampling_params import SamplingParams
+    from mirgemm.session import Session
+    from mirgemm.stats import Stats
 else:
 
     def __getattr__(name: str) -> object:

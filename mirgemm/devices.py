@@ -11,6 +11,10 @@ import torch
 _log = logging.getLogger("mirgemm")
 
 
+class OutOfMemory(ValueError):
+    """The settings leave too little memory. It is no one request's fault."""
+
+
 def choose_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else _fall_back_to_cpu()
@@ -47,7 +51,7 @@ def explaining_memory(device: torch.device, purpose: str, remedy: str) -> Iterat
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info(device))
         ours = torch.cuda.memory_reserved(device) / 2**30
         traceback.clear_frames(error.__traceback__)  # or the error would keep all that was allocated
-        raise ValueError(
+        raise OutOfMemory(
             f"{device} ran out of memory for {purpose}: of its {total:.1f} GiB, this process had {ours:.1f} and "
             f"{free:.1f} were free. {remedy}"
         ) from None

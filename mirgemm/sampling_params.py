@@ -4,7 +4,7 @@ import json
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +13,15 @@ if TYPE_CHECKING:
 
 LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]
 
+MAX_SAMPLES = 16_384
+_LARGEST_BIAS = 1e30
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """One request's policy.
 
-    The order is: processors, schema or regex, penalties, temperature, top-k, top-p, min-p. Tokens that tie at a
+    The order is: processors, biases, schema or regex, penalties, temperature, top-k, top-p, min-p. Tokens that tie at a
     boundary are all kept. Logprobs are those of the model's own distribution, before any of this.
     """
 
@@ -39,6 +42,10 @@ class SamplingParams:
     json_schema: Mapping[str, Any] | str | None = None  # kept as JSON text
     regex: str | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
+    n: int = 1  # samples of the prompt. Each has a seed of its own, and the first has `seed`.
+    min_tokens: int = 0  # before which no stop token is drawn, and no stop string counts
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)  # -inf rules a token out
+    include_stop_str_in_output: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "logprobs", "prompt_logprobs"):
@@ -57,8 +64,13 @@ class SamplingParams:
         self._items("stop_token_ids", "token ids", lambda item: is_integer(item) and item >= 0)
         self._items("logits_processors", "callables", callable)
         self._keep("stop_token_ids", tuple(map(int, self.stop_token_ids)))
-        if not isinstance(self.ignore_eos, bool):
-            raise self._refusal("ignore_eos", "True or False")
+        for name in ("ignore_eos", "include_stop_str_in_output"):
+            if not isinstance(getattr(self, name), bool):
+                raise self._refusal(name, "True or False")
+        self._number("n", int, f"an integer from 1 to {MAX_SAMPLES}", lambda value: 1 <= value <= MAX_SAMPLES)
+        most = math.inf if self.max_tokens is None else self.max_tokens
+        self._number("min_tokens", int, "an integer from 0 to max_tokens", lambda value: 0 <= value <= most)
+        self._check_bias()
         self._check_structure()
 
     def _number(self, name: str, kind: type, expected: str, allowed: Callable[[Any], bool]) -> None:
@@ -77,6 +89,22 @@ class SamplingParams:
         if not all(map(allowed, items)):
             raise self._refusal(name, f"a list of {expected}")
         self._keep(name, items)
+
+    def _check_bias(self) -> None:
+        """Keeps a copy. Its keys may be digits, as they are in JSON."""
+        if self.logit_bias is None:
+            return
+        refusal = self._refusal("logit_bias", "a dict from token ids to finite numbers or -inf")
+        if not isinstance(self.logit_bias, Mapping):
+            raise refusal
+        kept = {}
+        for token, bias in self.logit_bias.items():
+            is_token = token.isdecimal() if isinstance(token, str) else is_integer(token) and token >= 0
+            is_number = isinstance(bias, Real) and not isinstance(bias, bool)
+            if not (is_token and is_number and (abs(bias) <= _LARGEST_BIAS or bias == -math.inf)):
+                raise refusal
+            kept[int(token)] = float(bias)
+        self._keep("logit_bias", kept)
 
     def _check_structure(self) -> None:
         if self.regex is not None and not isinstance(self.regex, str):

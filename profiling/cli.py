@@ -13,6 +13,7 @@ from cutlass_plans import PlanError
 from mirgemm.cli.arguments import positive_integer
 from mirgemm.extras import require
 from mirgemm.model.errors import CheckpointError
+from mirgemm.profiling import workloads
 from mirgemm.profiling.compare import compare
 from mirgemm.profiling.errors import ProfilingError
 from mirgemm.profiling.nsight import compute, systems
@@ -114,8 +115,10 @@ def _parser() -> argparse.ArgumentParser:
     model = command("model", "time a whole model's decode and prefill", _run_of("whole_model.command"))
     add, standard = model.add_argument, ["decode:1", "decode:8", "decode:64", "prefill"]
     add("models", nargs="+", metavar="MODEL", help=_MODEL)
-    add("--workloads", nargs="+", type=_parsed(Workload.parse), default=list(map(Workload.parse, standard)),
-        metavar="PHASE[:BATCH[xPROMPT]]", help=f"default: {' '.join(standard)}")  # fmt: skip
+    add("--workloads", nargs="+", type=_parsed(workloads.parse_workload), default=list(map(Workload.parse, standard)),
+        metavar="PHASE[:BATCH[xPROMPT]]",
+        help=f"or {', '.join(workloads.TRAFFIC)} (default: {' '.join(standard)})")  # fmt: skip
+    add("--kv-cache-tokens", type=positive_integer, metavar="N", help="for the named workloads (default: what fits)")
     add("--repeats", type=positive_integer, default=3, metavar="N", help="take the best of N runs (default: 3)")
     add("--steady", action="store_true", help="quicker: time decode steps after one prefill, not whole generations")
     add("--timeline", action="store_true", help="trace a step of each workload, kernel by kernel; --html does too")

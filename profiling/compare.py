@@ -42,6 +42,12 @@ def _costs(results: Results) -> Iterator[tuple[str, float | None]]:
         for rate in run.rates:
             per_token = 1e6 / rate.tokens_per_second if rate.tokens_per_second else None
             yield f"{run.model}, {run.format}, {rate.workload} (us a token)", per_token
+        for figure in run.figures:
+            name = f"{run.model}, {run.format}, {figure.workload}"
+            if figure.unit == "ms":
+                yield f"{name} (ms)", figure.value
+            else:
+                yield f"{name} (1,000,000 / {figure.unit})", 1e6 / figure.value if figure.value else None
         for timeline in run.timelines:
             yield f"{run.model}, {run.format}, {timeline.workload} (us a step)", timeline.wall_us
         if run.memory and run.memory.peak_bytes:

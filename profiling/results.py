@@ -76,6 +76,18 @@ class Rate:
 
 
 @dataclass(frozen=True)
+class Figure:
+    """Of a named workload. More is better, except in "ms"."""
+
+    workload: str
+    value: float
+    unit: str
+
+    def __str__(self) -> str:
+        return f"{self.value:,.{0 if self.value >= 100 else 2}f} {self.unit}"
+
+
+@dataclass(frozen=True)
 class Timeline:
     """One decode step, or one whole prefill."""
 
@@ -104,6 +116,7 @@ class ModelRun:
     rates: list[Rate] = field(default_factory=list)
     timelines: list[Timeline] = field(default_factory=list)
     memory: Memory | None = None
+    figures: list[Figure] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

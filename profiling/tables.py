@@ -151,6 +151,8 @@ def model_tables(run: ModelRun, machine: Machine) -> Iterator[Table]:
             for r in run.rates
         ]
         yield Table(f"{name}: tokens a second", ["workload", "measured", "limit", "share"], rows)
+    if run.figures:
+        yield Table(f"{name}: traffic", ["workload", "measured"], [[each.workload, str(each)] for each in run.figures])
     if memory := run.memory:
         sizes = {"checkpoint": memory.checkpoint_bytes, "loaded": memory.weight_bytes, "peak": memory.peak_bytes}
         rows = [

@@ -10,6 +10,20 @@ MODEL_FORMATS = ("nvfp4", "mxfp4", "int4", "bf16")
 PEERS = ("cublas", "humming")
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("configs").glob("*.json"))}
 
+# The workloads of whole_model/traffic.py. The last two fill the card, with more sequences in a step.
+TRAFFIC: tuple[str, ...] = (
+    "b1",
+    "b8",
+    "b64",
+    "b256",
+    "b64_sampled",
+    "b8_16k",
+    "prefill_32k",
+    "first_ms",
+    "first_ms_cached_16k",
+)
+TRAFFIC += "chat", "documents", "threads", "tasks", "1k_1k", "2k_128"
+
 DECODE_PROMPT, PREFILL_BATCH, PREFILL_PROMPT = 512, 8, 2048
 
 _COUNT = r"\s*([1-9][0-9]{0,8})\s*"
@@ -74,3 +88,11 @@ class Workload:
 
     def __str__(self) -> str:
         return f"{self.phase}:{self.batch}x{self.prompt}"
+
+
+def parse_workload(text: str) -> Workload | str:
+    """A batch, or one of the names in TRAFFIC."""
+    try:
+        return text.strip().lower() if text.strip().lower() in TRAFFIC else Workload.parse(text)
+    except ValueError as error:
+        raise ValueError(f"{error}; or one of {', '.join(TRAFFIC)}") from None

@@ -5,6 +5,7 @@ import math
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -58,9 +59,17 @@ def saying(text, markers=(), **policy):
     return SamplingParams(max_tokens=len(ids), logits_processors=[dictate], **policy)
 
 
+def eventually(condition):
+    """For what another thread is about to do."""
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return condition()
+
+
 def has_all_pages(llm):
-    scheduler = llm._engine.scheduler
-    return not scheduler.running and not scheduler.waiting and all(pool.free == pool.count for pool in scheduler.pools)
+    """The engine hears of a cancellation before its next step."""
+    return eventually(lambda: (llm.stats.running, llm.stats.waiting, llm.stats.kv_cache_usage) == (0, 0, 0))
 
 
 def write_lines(path, records):

@@ -27,7 +27,7 @@ def reference_matmul(
     x = x.dequantized() if isinstance(x, QuantizedInput) else x
     values = _cached_values(weight)
     bounds = [0, len(x)] if offsets is None else offsets.tolist()
-    y = torch.zeros(len(x), form.rows, device=x.device)
+    y = torch.zeros(len(x), form.rows, dtype=torch.float32, device=x.device)
     for expert, (first, end) in enumerate(pairwise(bounds)):
         if first == end:
             continue

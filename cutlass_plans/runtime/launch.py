@@ -55,6 +55,13 @@ def on_device(index: int) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
+class _Recording(threading.local):
+    graph: Any = None  # the `Graph` that this thread's launches join, in place of running
+
+
+recording = _Recording()
+
+
 class Function:
     """A loaded kernel. `signature` has the ctypes type of each parameter."""
 
@@ -91,6 +98,9 @@ class Function:
         config = _config(grid, self._block, cluster, dependent, stream)
         with self._lock:
             self._write(*arguments)
+            if recording.graph:
+                recording.graph.add_kernel(self._handle, grid, self._block, self._parameters, cluster, dependent)
+                return
             driver.cuCtxPushCurrent(self._context)  # `on_device`, without a generator's microsecond
             result = driver.cuLaunchKernelEx(config, self._handle, self._parameters, 0)
             driver.cuCtxPopCurrent()

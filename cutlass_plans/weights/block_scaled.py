@@ -37,7 +37,9 @@ def recode(weight: Weight) -> Recoded:
     codes, scales = weight.codes, weight.scales.view(torch.uint8)
     if weight.format == "nvfp4":
         codes, scales = fold_signs(codes, scales), scales & 0x7F
-    return Recoded(codes, scales, torch.ones(len(codes), device=codes.device)).times(weight.row_scale)
+    return Recoded(codes, scales, torch.ones(len(codes), dtype=torch.float32, device=codes.device)).times(
+        weight.row_scale
+    )
 
 
 def read_operand(format: str, codes: Tensor, swizzled: Tensor) -> Weight:

@@ -210,7 +210,10 @@ def _pack(
     def by_row(parts: Sequence[Tensor | None], neutral: float) -> Tensor | None:
         if all(part is None for part in parts):
             return None
-        filled = [torch.full((n,), neutral) if p is None else p.detach() for p, n in zip(parts, widths, strict=True)]
+        filled = [
+            torch.full((n,), neutral, dtype=torch.float32) if p is None else p.detach()
+            for p, n in zip(parts, widths, strict=True)
+        ]
         return _pad_to(join([part.to(device, torch.float32) for part in filled]), form.rows).contiguous()
 
     recoded = [(block_scaled_layout.recode if form.block_scaled else recode)(weight) for weight in weights]

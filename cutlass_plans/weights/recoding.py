@@ -62,7 +62,8 @@ def _recode_nvfp4(weight: Weight, scales: Tensor) -> Recoded:
     magnitudes = torch.arange(128, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num().clamp(min=2**-9)
     e5m3 = (magnitudes * 2.0**119).bfloat16().view(torch.int16) >> 4  # BF16: 0 111 eeeee mmm 0000
     recoded = e5m3.to(weight.device, torch.uint8)[(e4m3 & 0x7F).int()]
-    return Recoded(fold_signs(weight.codes, e4m3), recoded, torch.full((len(e4m3),), 2.0**7, device=weight.device))
+    row_scale = torch.full((len(e4m3),), 2.0**7, dtype=torch.float32, device=weight.device)
+    return Recoded(fold_signs(weight.codes, e4m3), recoded, row_scale)
 
 
 def _recode_mxfp4(weight: Weight, e8m0: Tensor) -> Recoded:

@@ -24,7 +24,7 @@ def join_nibbles(codes: Tensor) -> Tensor:
 
 
 def decode_e2m1(codes: Tensor) -> Tensor:
-    return torch.tensor(E2M1 + tuple(-value for value in E2M1), device=codes.device)[codes.int()]
+    return torch.tensor(E2M1 + tuple(-value for value in E2M1), dtype=torch.float32, device=codes.device)[codes.int()]
 
 
 def decode_e8m0(exponents: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mirgemm.batch.records import FIELDS, Defaults, Record, answer_records
+from mirgemm.batch.records import FIELDS, Defaults, Record, answer_records, result_fields
 from mirgemm.completion import Completion
 from mirgemm.llm import LLM
 
@@ -55,7 +55,10 @@ def read_lines(path: Path, number: int = 0, position: int = 0) -> Iterator[Line]
 
 def answer_lines(llm: LLM, lines: Iterable[Line], defaults: Defaults) -> Generator[dict[str, Any], None, None]:
     for (label, number), result in answer_records(llm, map(_parse, lines), defaults):
-        yield label | (vars(result) if isinstance(result, Completion) else {"line": number, "error": str(result)})
+        if isinstance(result, Completion):
+            yield label | result_fields(result)
+        else:
+            yield label | {"line": number, "error": str(result)}
 
 
 def _parse(line: Line) -> tuple[tuple[dict[str, Any], int], Record | ValueError]:

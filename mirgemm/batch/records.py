@@ -5,11 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from mirgemm.completion import Completion
-from mirgemm.engine.request import Request
-from mirgemm.frontend import Frontend, completion_of
-from mirgemm.llm import LLM
-from mirgemm.sampling_params import SamplingParams
+from mirgemm import LLM, Answer, Completion, SamplingParams, Session
+from mirgemm.devices import OutOfMemory
 
 Record = Mapping[str, Any]
 Tag = TypeVar("Tag")
@@ -17,6 +14,10 @@ Tag = TypeVar("Tag")
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams)) - {"logits_processors"}
 FIELDS = SAMPLING_FIELDS | {"prompt", "messages", "tools", "chat_template_kwargs"}
 
+_RESULT_FIELDS = "text", "reasoning", "finish_reason", "token_ids", "logprobs", "top_logprobs"
+_PROMPT_FIELDS = "prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs"
+
+_BATCHES_SUBMITTED = 2  # one that runs, and one that waits to take its places
 _BATCHES_AHEAD = 32  # of results that may wait in memory behind one long answer
 
 
@@ -32,29 +33,39 @@ def answer_records(
     llm: LLM, records: Iterable[tuple[Tag, Record | ValueError]], defaults: Defaults
 ) -> Iterator[tuple[Tag, Completion | Exception]]:
     """In order, taking records only as fast as the engine has use for them."""
-    engine, unread = llm._engine, iter(records)
-    window: deque[tuple[Tag, Request | ValueError]] = deque()
-    try:
+    unread, seats = iter(records), llm.max_num_seqs
+    window: deque[tuple[Tag, Answer | ValueError]] = deque()
+    with llm.session() as session:
         while True:
-            while not window or (engine.is_hungry and len(window) < _BATCHES_AHEAD * engine.capacity.sequences):
+            while session.unfinished < _BATCHES_SUBMITTED * seats and len(window) < _BATCHES_AHEAD * seats:
                 if (item := next(unread, None)) is None:
                     break
-                window.append((item[0], request := _request(llm._frontend, item[1], defaults)))
-                if isinstance(request, Request):
-                    engine.submit([request])
+                window.append((item[0], _start(llm, session, item[1], defaults)))
             if not window:
                 return
             tag, oldest = window[0]
-            if isinstance(oldest, ValueError) or oldest.finished:
+            if isinstance(oldest, ValueError) or oldest.done:
                 window.popleft()
-                yield tag, oldest if isinstance(oldest, ValueError) else oldest.error or completion_of(oldest)
+                yield tag, oldest if isinstance(oldest, ValueError) else _outcome(llm, oldest)
             else:
-                engine.step()
-    finally:
-        engine.cancel([request for _, request in window if isinstance(request, Request)])
+                session.wait()
 
 
-def _request(frontend: Frontend, record: Record | ValueError, defaults: Defaults) -> Request | ValueError:
+def result_fields(completion: Completion) -> dict[str, Any]:
+    """As plain data. A request for several samples has all of them under `outputs` too."""
+    samples = [{name: getattr(sample, name) for name in _RESULT_FIELDS} for sample in completion.outputs]
+    about_prompt = {name: getattr(completion, name) for name in _PROMPT_FIELDS}
+    return samples[0] | about_prompt | ({"outputs": samples} if len(samples) > 1 else {})
+
+
+def _outcome(llm: LLM, answer: Answer) -> Completion | Exception:
+    """A request's own fault is its result. Any other error ends the run, so that it can be resumed."""
+    if isinstance(answer.error, ValueError) and not isinstance(answer.error, OutOfMemory) and not llm.error:
+        return answer.error
+    return answer.result()
+
+
+def _start(llm: LLM, session: Session, record: Record | ValueError, defaults: Defaults) -> Answer | ValueError:
     if isinstance(record, ValueError):
         return record
     # A table has a null for every field that a row lacks, and may have made floats of its integers.
@@ -62,16 +73,17 @@ def _request(frontend: Frontend, record: Record | ValueError, defaults: Defaults
     sampling = dict(defaults.sampling)
     if given.keys() & {"json_schema", "regex"}:
         sampling |= {"json_schema": None, "regex": None}
+    sampling |= {name: given[name] for name in given.keys() & SAMPLING_FIELDS}
     try:
-        params = frontend.params(sampling | {name: given[name] for name in given.keys() & SAMPLING_FIELDS})
+        params = llm.get_default_sampling_params(**sampling)
         if ("prompt" in given) == ("messages" in given):
             raise ValueError("Expected either prompt or messages.")
         if "prompt" in given:
-            return frontend.request(given["prompt"], params)
+            return session.generate(given["prompt"], params)
         variables = given.get("chat_template_kwargs", {})
         if isinstance(variables, Mapping):
             variables = {**defaults.chat_template_kwargs, **variables}
-        return frontend.chat_request(given["messages"], params, given.get("tools"), variables)
+        return session.chat(given["messages"], params, tools=given.get("tools"), chat_template_kwargs=variables)
     except ValueError as error:
         return error.with_traceback(None)
 

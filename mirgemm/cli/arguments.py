@@ -1,7 +1,8 @@
 """Flags that several subcommands share."""
 
 import argparse
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mirgemm.model.loading import Options
@@ -36,3 +37,38 @@ def positive_integer(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a positive integer, not {text!r}")
     return int(text)
+
+
+_ENGINE: dict[str, dict[str, Any]] = {
+    "device": {"help": "auto, cpu, cuda or cuda:N"},
+    "plans": {"metavar": "DIR", "help": "a bundle: nothing is compiled or written (default: $MIRGEMM_PLANS)"},
+    "max_model_len": {"type": positive_integer, "metavar": "N", "help": "tokens of one prompt and its answer"},
+    "max_num_seqs": {"type": positive_integer, "metavar": "N", "help": "sequences in one step"},
+    "max_num_batched_tokens": {"type": positive_integer, "metavar": "N", "help": "tokens in one step"},
+    "kv_cache_tokens": {"type": positive_integer, "metavar": "N", "help": "default: what the memory has room for"},
+    "gpu_memory_utilization": {"type": float, "metavar": "SHARE", "help": "default: 0.9"},
+    "enable_prefix_caching": {"action": argparse.BooleanOptionalAction, "help": "default: on"},
+    "enforce_eager": {"action": "store_true", "help": "launch every kernel from Python, with no CUDA graph"},
+}
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    add_optional_flags(parser, "engine", None, _ENGINE)
+
+
+def llm_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `LLM`, from the flags of `add_model_arguments` and `add_engine_arguments`."""
+    return given(args, ["revision", "quantize", "activations", "deterministic", *_ENGINE])
+
+
+def add_optional_flags(
+    parser: argparse.ArgumentParser, title: str, description: str | None, flags: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """Each flag is the argument of the same name. One that is not given is left to its default there."""
+    group = parser.add_argument_group(title, description, argument_default=argparse.SUPPRESS)
+    for name, keywords in flags.items():
+        group.add_argument(f"--{name.replace('_', '-')}", **keywords)
+
+
+def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if name in args}

@@ -3,21 +3,27 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from mirgemm.cli.arguments import add_model_arguments, model_options, positive_integer
+from mirgemm.cli.arguments import (
+    add_engine_arguments,
+    add_model_arguments,
+    add_optional_flags,
+    given,
+    llm_options,
+    positive_integer,
+)
 from mirgemm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from mirgemm.llm import LLM
+    from mirgemm import LLM, Answer
 
-# Each flag is the argument of the same name. One that is not given is left to its default there.
 _SAMPLING: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "metavar": "N", "help": "default: 1024"},
+    "min_tokens": {"type": int, "metavar": "N", "help": "before which nothing stops it"},
     "temperature": {"type": float, "metavar": "T", "help": "0 is greedy"},
     "top_k": {"type": int, "metavar": "K"},
     "top_p": {"type": float, "metavar": "P"},
@@ -32,16 +38,6 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "json_schema": {"metavar": "JSON", "help": "answer in JSON of this schema"},
     "regex": {"help": "answer in text that matches"},
 }
-_ENGINE: dict[str, dict[str, Any]] = {
-    "device": {"help": "auto, cpu, cuda or cuda:N"},
-    "plans": {"metavar": "DIR", "help": "a bundle: nothing is compiled or written (default: $MIRGEMM_PLANS)"},
-    "max_model_len": {"type": positive_integer, "metavar": "N", "help": "tokens of one prompt and its answer"},
-    "max_num_seqs": {"type": positive_integer, "metavar": "N", "help": "sequences in one step"},
-    "max_num_batched_tokens": {"type": positive_integer, "metavar": "N", "help": "tokens in one step"},
-    "kv_cache_tokens": {"type": positive_integer, "metavar": "N", "help": "default: what the memory has room for"},
-    "gpu_memory_utilization": {"type": float, "metavar": "SHARE", "help": "default: 0.9"},
-    "enable_prefix_caching": {"action": argparse.BooleanOptionalAction, "help": "default: on"},
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,14 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     files.add_argument("--output", type=Path, metavar="OUT.jsonl")
     files.add_argument("--replicas", type=positive_integer, metavar="N", help="engines on Ray, one for each GPU")
     policy = "Without --temperature, --top-k, --top-p or --min-p, the checkpoint's generation_config.json decides."
-    for title, description, flags in ("sampling", policy, _SAMPLING), ("engine", None, _ENGINE):
-        group = parser.add_argument_group(title, description, argument_default=argparse.SUPPRESS)
-        for name, keywords in flags.items():
-            group.add_argument(f"--{name.replace('_', '-')}", **keywords)
+    add_optional_flags(parser, "sampling", policy, _SAMPLING)
+    add_engine_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    sampling = _given(args, _SAMPLING)
+    sampling = given(args, _SAMPLING)
     SamplingParams(**sampling)  # refuses a bad value before the model is loaded
     if bool(args.input) != bool(args.output) or (args.replicas and not args.input):
         raise ValueError("--input and --output go together, and --replicas needs them.")
@@ -70,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     prompts = [] if args.input else args.prompts or [_piped_prompt()]
     if "" in prompts:
         raise ValueError("The prompt is empty.")
-    options = {"revision": args.revision, **vars(model_options(args)), **_given(args, _ENGINE)}
+    options = llm_options(args)
     if args.input:
         return _answer_file(args, sampling, options)
 
@@ -81,24 +75,30 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _answer_prompts(llm: "LLM", prompts: list[str], sampling: dict[str, Any], args: argparse.Namespace) -> None:
-    frontend, engine = llm._frontend, llm._engine
-    params = frontend.params(sampling)
-    if frontend.template and not args.no_chat:
-        conversations = ([{"role": "user", "content": prompt}] for prompt in prompts)
-        requests = [frontend.chat_request(c, params, None, args.chat_template_kwargs, True) for c in conversations]
-    else:
-        requests = [frontend.request(prompt, params, streamed=True) for prompt in prompts]
-    began = perf_counter()
-    with engine.serving(requests):
-        for request in requests:
-            if request is not requests[0]:
+    params = llm.get_default_sampling_params(**sampling)
+    with llm.session() as session:
+
+        def start(prompt: str) -> "Answer":
+            if args.no_chat or not llm.has_chat_template:
+                return session.generate(prompt, params, streamed=True)
+            conversation = [{"role": "user", "content": prompt}]
+            return session.chat(conversation, params, streamed=True, chat_template_kwargs=args.chat_template_kwargs)
+
+        began, tokens = perf_counter(), 0
+        for index, answer in enumerate(list(map(start, prompts))):
+            if index:
                 print()
-            for piece in engine.pieces(request):
-                print(piece, end="", flush=True)
+            while True:
+                print("".join(delta.text for delta in answer.deltas()), end="", flush=True)
+                if answer.done:
+                    break
+                session.wait()
+            result = answer.result()
+            tokens += len(result.token_ids)
             print(flush=True)
-            if request.finish_reason == "length" and not request.is_answering:
+            if result.finish_reason == "length" and result.reasoning and not result.text:
                 print("The model was still reasoning when it ran out of tokens. Raise --max-tokens.", file=sys.stderr)
-    _report(_describe(llm), sum(len(request.generated) for request in requests), perf_counter() - began)
+    _report(_describe(llm), tokens, perf_counter() - began)
 
 
 def _answer_file(args: argparse.Namespace, sampling: dict[str, Any], options: dict[str, Any]) -> None:
@@ -142,10 +142,6 @@ def _describe(llm: "LLM") -> str:
 
 def _report(engines: str, tokens: int, seconds: float) -> None:
     print(f"{engines}: {tokens} tokens, {tokens / seconds:.1f} tokens/s", file=sys.stderr)
-
-
-def _given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names if name in args}
 
 
 def _piped_prompt() -> str:

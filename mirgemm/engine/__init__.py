@@ -1,1 +1,1 @@
-"""Requests in, tokens out: the scheduler and its pages, which hold no tensors, then the runner and the sampler."""
+"""Tokens in, tokens out. `thread` is the way in, and `core` is the loop: schedule, pack a step, run it, commit."""

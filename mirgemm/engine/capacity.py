@@ -1,21 +1,23 @@
-"""How much an engine takes on at once, and how its memory is divided into pages."""
+"""How much an engine takes on at once, and how much memory its cache gets."""
 
 import logging
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 
 import torch
 
-from mirgemm.engine.pages import most_pages, pages_for
+from mirgemm.engine.shapes import MOST_GRAPHED_ROWS
+from mirgemm.engine.tables import most_pages, pages_for
 from mirgemm.model.architectures import Description
-from mirgemm.model.cache import PAGE_TOKENS, PageGroup
+from mirgemm.model.cache import PAGE_TOKENS, Layout, PageGroup, Pages
 from mirgemm.sampling_params import is_integer
 
 _CPU_CACHE_BYTES = 4 << 30  # untouched pages cost nothing
 _DRIVER_BYTES = 768 << 20  # for what torch does not count: loaded kernels and graphs
 _MOST_PAGES = 2**31 // PAGE_TOKENS  # a slot is an int32
+_STATES_OF_A_SEQUENCE = 6  # its own, and its snapshots
 
 _log = logging.getLogger("mirgemm")
 
@@ -24,11 +26,11 @@ _log = logging.getLogger("mirgemm")
 class Limits:
     """The arguments of `LLM` with these names."""
 
-    max_model_len: int | None
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    kv_cache_tokens: int | None
-    gpu_memory_utilization: float
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 8192
+    kv_cache_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
 
     def __post_init__(self) -> None:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"):
@@ -56,48 +58,76 @@ class Capacity:
     context: int  # tokens of one sequence
     sequences: int  # of one step
     rows: int  # of one step
-    pages: tuple[int, ...]  # for each page group
+    layout: Layout
+    slabs: int
+    page_limit: int | None  # of keys and values, that sequences may hold in any one group
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.slabs * self.layout.slab_bytes
 
 
 def size_capacity(
     limits: Limits, description: Description, groups: Sequence[PageGroup], weight_bytes: int, device: torch.device
 ) -> Capacity:
-    context = int(limits.max_model_len or description.max_positions)
+    spare = _spare_bytes(limits, weight_bytes, device) if device.type == "cuda" else None
+    capacity = _fit_capacity(limits, description, groups, spare)
+    if not limits.kv_cache_tokens and capacity.context < (limits.max_model_len or description.max_positions):
+        message = "The KV cache has room for %d of the model's %d positions."
+        _log.warning(message, capacity.context, description.max_positions)
+    return capacity
+
+
+def default_capacity(
+    description: Description, groups: Sequence[PageGroup], weight_bytes: int, card_bytes: int
+) -> Capacity:
+    """What `LLM` would have at its default settings on an idle card. It needs no GPU."""
+    limits = Limits()
+    spare = int(limits.gpu_memory_utilization * card_bytes) - weight_bytes - _DRIVER_BYTES
+    return _fit_capacity(limits, description, groups, spare)
+
+
+def _fit_capacity(
+    limits: Limits, description: Description, groups: Sequence[PageGroup], spare_bytes: int | None
+) -> Capacity:
+    """`spare_bytes` is what a GPU has for the cache and the activations, or None on the CPU."""
+    layout, context = Layout(groups), int(limits.max_model_len or description.max_positions)
     sequences = int(min(limits.max_num_seqs, limits.max_num_batched_tokens))
     rows = int(min(limits.max_num_batched_tokens, sequences * context))
+    budget = _CPU_CACHE_BYTES if spare_bytes is None else spare_bytes - _working_bytes(description, sequences, rows)
+    affordable = max(budget, 0) // layout.slab_bytes
 
-    def page_counts(pages: int) -> tuple[int, ...]:
-        """A window needs few pages however long the sequences are. Twice that leaves some for the prefix cache."""
-        return tuple(
-            pages
-            if group.kind.window is None
-            else min(pages, 2 * (sequences * most_pages(context, group.kind.window, PAGE_TOKENS) + pages_for(rows)))
-            for group in groups
+    def slabs_for(pages: Callable[[int | None], int], states: int) -> int:
+        kinds = (group.kind for group in groups)
+        return layout.slabs_for([pages(kind.window) if isinstance(kind, Pages) else states for kind in kinds])
+
+    def slabs_of_one(tokens: int) -> int:
+        """A sequence may read one state and write another."""
+        return slabs_for(lambda window: most_pages(tokens, window, rows), states=2)
+
+    def useful_pages(window: int | None) -> int:
+        """Twice what the most sequences of the greatest length hold, which leaves some for the prefix cache."""
+        return 2 * (sequences * most_pages(context, window, PAGE_TOKENS) + (pages_for(rows) if window else 0))
+
+    page_limit = pages_for(int(limits.kv_cache_tokens)) if limits.kv_cache_tokens else None
+    if limit := page_limit:
+        # States come on top of the tokens that were asked for, as far as the memory goes.
+        least, most = (
+            slabs_for(lambda window: min(limit, useful_pages(window)) if window else limit, states)
+            for states in (2, 2 * min(sequences, limit))
         )
-
-    def cache_bytes(pages: int) -> int:
-        return sum(
-            count * group.layers * group.kind.nbytes for count, group in zip(page_counts(pages), groups, strict=True)
-        )
-
-    if limits.kv_cache_tokens:
-        pages = min(pages_for(int(limits.kv_cache_tokens)), _MOST_PAGES)
+        slabs, context = max(least, min(most, affordable)), min(context, limit * PAGE_TOKENS)
     else:
-        budget = _CPU_CACHE_BYTES
-        if device.type == "cuda":
-            budget = _spare_bytes(limits, weight_bytes, device) - _working_bytes(description, sequences, rows)
-        useful = min(2 * sequences * pages_for(context), _MOST_PAGES)
-        pages = bisect_right(range(1, useful + 1), budget, key=cache_bytes)
-        least = pages_for(limits.max_model_len or 1)
-        if pages < least:
-            raise ValueError(
-                f"There is not enough memory on {device} for the KV cache: {cache_bytes(least) / 2**30:.2f} GiB are "
-                f"needed and {max(budget, 0) / 2**30:.2f} are left. Lower max_model_len or max_num_batched_tokens, "
-                "raise gpu_memory_utilization, or set kv_cache_tokens."
-            )
-        if pages * PAGE_TOKENS < context:
-            _log.warning("The KV cache has room for %d of the model's %d positions.", pages * PAGE_TOKENS, context)
-    return Capacity(min(context, pages * PAGE_TOKENS), sequences, rows, page_counts(pages))
+        slabs = min(affordable, slabs_for(useful_pages, _STATES_OF_A_SEQUENCE * sequences))
+    slabs = min(slabs, _MOST_PAGES // max(layout.strides))
+    if (needed := slabs_of_one(limits.max_model_len or 1)) > slabs:
+        raise ValueError(
+            f"There is not enough memory for the KV cache: {needed * layout.slab_bytes / 2**30:.2f} GiB are "
+            f"needed and {max(budget, 0) / 2**30:.2f} are left. Lower max_model_len or max_num_batched_tokens, "
+            "raise gpu_memory_utilization, or set kv_cache_tokens."
+        )
+    context = bisect_right(range(1, context + 1), slabs, key=slabs_of_one)
+    return Capacity(context, sequences, rows, layout, slabs, page_limit)
 
 
 def _spare_bytes(limits: Limits, weight_bytes: int, device: torch.device) -> int:
@@ -108,15 +138,7 @@ def _spare_bytes(limits: Limits, weight_bytes: int, device: torch.device) -> int
 
 def _working_bytes(description: Description, sequences: int, rows: int) -> int:
     """A step's activations and logits, from the shapes: a trial run would delay start-up."""
-
-    def row_features(index: int) -> int:
-        attention, feed_forward = description.layers[index].attention, description.layers[index].feed_forward
-        copies = feed_forward.routing.top_k if feed_forward.routing else 1
-        return max(
-            2 * (attention.heads + attention.kv_heads) * attention.head_dim,
-            copies * (feed_forward.width + 3 * description.hidden_size),
-        )
-
-    features = 2 * description.hidden_size + max(map(row_features, range(len(description.layers))))
     logits = 4 * sequences * description.vocab_size * torch.float32.itemsize  # with copies for scoring and filtering
-    return 2 * rows * features * torch.bfloat16.itemsize + logits  # twice, as the allocator keeps blocks by size
+    rows += min(rows, 2 * MOST_GRAPHED_ROWS)  # graphs have a pool of their own
+    activations = rows * description.activation_width * torch.bfloat16.itemsize
+    return 2 * activations + logits  # twice, as the allocator keeps blocks by size

@@ -1,47 +1,37 @@
-"""Decode steps as CUDA graphs: one for each batch size, captured when that size first occurs."""
+"""Steps as CUDA graphs: one for each shape, built when that shape first occurs."""
 
-import gc
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 
 import torch
+from torch import Tensor
 
-_EXACT_ROWS = 8
-
-
-def padded_rows(rows: int, most: int) -> int:
-    """Small batches are not padded: a padding row would make an expert layer read more weights."""
-    return rows if rows <= _EXACT_ROWS else min(rows + -rows % _EXACT_ROWS, most)
+from cutlass_plans.runtime.graph import Graph
 
 
 class Graphs:
-    def __init__(self) -> None:
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        self._pool = torch.cuda.graph_pool_handle()  # graphs never run at once, so they share their activations
+    def __init__(self, device: torch.device) -> None:
+        self._index = device.index
+        self._graphs: dict[Hashable, tuple[Graph, Tensor]] = {}
+        # Graphs never run at once, so their activations share one pool of torch's allocator. `torch.cuda.MemPool` is
+        # the public form of these calls, but freeing one aborts the process while any thread allocates from another.
+        self._pool, self._pool_uses = torch.cuda.graph_pool_handle(), 0
 
-    def run(self, rows: int, step: Callable[[], object]) -> None:
-        """`step` must read and write the same memory every time that it is given with these `rows`."""
-        if graph := self._graphs.get(rows):
-            graph.replay()
-        else:
-            step()  # loads the kernels, and keeps the GPU busy during the capture
-            self._graphs[rows] = self._capture(step)
-
-    def _capture(self, step: Callable[[], object]) -> torch.cuda.CUDAGraph:
-        """Not `torch.cuda.graph`, which first waits for the device and empties the allocator's cache."""
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # the finalizer of another engine would make calls that a capture forbids
+    def run(self, shape: Hashable, step: Callable[[], Tensor]) -> Tensor:
+        """`step` must read and write the same memory every time that it is given with this `shape`."""
+        if known := self._graphs.get(shape):
+            known[0].replay()
+            return known[1]
+        result = step()  # loads the kernels, and keeps the GPU busy during the recording
+        torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._pool)
+        self._pool_uses += 1
         try:
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            step()
-            graph.capture_end()
-        except BaseException:
-            if torch.cuda.is_current_stream_capturing():
-                with suppress(RuntimeError):  # the first error is the one to report
-                    graph.capture_end()
-            self._graphs, self._pool = {}, torch.cuda.graph_pool_handle()  # torch retires a pool with its last graph
-            raise
+            self._graphs[shape] = Graph.record(self._index, step)
         finally:
-            if collecting:
-                gc.enable()
-        return graph
+            torch._C._cuda_endAllocateToPool(self._index, self._pool)
+        return result
+
+    def close(self) -> None:
+        self._graphs.clear()
+        for _ in range(self._pool_uses):
+            torch._C._cuda_releasePool(self._index, self._pool)
+        self._pool_uses = 0

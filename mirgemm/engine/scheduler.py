@@ -1,12 +1,13 @@
-"""Decides what each step computes: continuous batching, chunked prefill, the prefix cache and preemption."""
+"""Decides what each step computes: continuous batching, chunked prefill and preemption. It holds no tensor."""
 
 from collections import deque
-from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from mirgemm.engine.pages import PagePool, PageTable, most_pages
+from mirgemm.engine.pages import Arena
+from mirgemm.engine.prefixes import Match, PrefixCache
 from mirgemm.engine.sequence import TokenSequence
-from mirgemm.model.batch import PAGE_TOKENS
+from mirgemm.engine.tables import most_pages
+from mirgemm.model.cache import PAGE_TOKENS
 
 S = TypeVar("S", bound=TokenSequence)
 
@@ -17,27 +18,49 @@ class Chunk(NamedTuple, Generic[S]):
     sequence: S
     start: int
     end: int
-    samples: bool  # whether a new token is drawn after the last of them
+    draws: list[S]  # who draws a token after the last of them: nobody, the sequence, or also its forks
 
 
 class Scheduler(Generic[S]):
     """First come, first served; when pages run out, the youngest sequence gives up its own and is recomputed later.
 
-    Each pool must have room for the longest sequence alone, so that the oldest one always goes on. Between two calls
-    of `schedule`, the caller launches the new step, and then appends the tokens of the step before it.
+    The arena must have room for the longest sequence alone, so that the oldest one always goes on. Between two calls
+    of `schedule`, the caller makes the arena's copies, launches the step, and appends the tokens of the step before it.
     """
 
-    def __init__(self, pools: Sequence[PagePool], max_sequences: int, max_tokens: int, prefix_caching: bool) -> None:
-        self.pools, self.prefix_caching = pools, prefix_caching
+    def __init__(self, arena: Arena, max_sequences: int, max_tokens: int, prefix_caching: bool) -> None:
+        self.arena, self._prefixes = arena, PrefixCache(arena, prefix_caching)
         self.max_sequences, self.max_tokens = max_sequences, max_tokens
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
-        self.preemptions = 0
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
 
-    def add(self, sequence: S) -> None:
-        self.waiting.append(sequence)
+    def add(self, samples: list[S]) -> None:
+        """Sequences with one prompt. It is computed once for as many of them as fit in a step."""
+        for first in range(0, len(samples), self.max_sequences):
+            leader, *forks = samples[first : first + self.max_sequences]
+            leader.forks = forks
+            self.waiting.append(leader)
 
-    def retire(self) -> None:
+    def schedule(self) -> list[Chunk[S]]:
+        """Every running sequence has a chunk."""
+        self._retire()
+        preemptions = self.preemptions
+        chunks = self._continue_running()
+        if self.waiting and self.preemptions == preemptions:
+            self._admit_waiting(chunks)
+        for chunk in chunks:
+            if chunk.sequence.forks and chunk.draws:
+                self._fork(chunk)
+        return chunks
+
+    def clear(self) -> None:
+        """Forgets the running sequences and the prefix cache, after a step that may have left pages half written."""
+        self.running = []
+        self.arena.clear()
+        self._prefixes = PrefixCache(self.arena, self._prefixes.enabled)
+
+    def _retire(self) -> None:
         """Takes back the pages of sequences that need no further step. Steps run in order, so reuse is safe at once."""
         running = []
         for sequence in self.running:
@@ -49,126 +72,111 @@ class Scheduler(Generic[S]):
         while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
 
-    def schedule(self) -> list[Chunk[S]]:
-        self.retire()
-        preemptions = self.preemptions
-        chunks = self._continue_running()
-        if self.waiting and self.preemptions == preemptions:
-            self._admit_waiting(chunks)
-        return chunks
-
     def _continue_running(self) -> list[Chunk[S]]:
-        """Only the youngest can be in the middle of a prompt, so every decoding sequence has its token each step."""
-        chunks, budget = [], self.max_tokens
+        chunks, spare = [], self.max_tokens - len(self.running)  # rows, beyond the one that each sequence is sure of
         for sequence in self.running:  # preemption shortens this list from its end
-            end = min(sequence.length, sequence.computed + budget)
-            if end == sequence.computed or (end > sequence.room and not self._make_room(sequence, end)):
+            start = sequence.computed
+            end = min(sequence.length, start + 1 + spare)
+            if end > sequence.room and not (end := self._make_room(sequence, end)):
                 break
-            budget -= end - sequence.computed
+            spare -= end - start - 1
             chunks.append(self._advance(sequence, end))
         return chunks
 
-    def _make_room(self, sequence: S, end: int) -> bool:
-        self._publish(sequence)
-        for table in sequence.tables:
-            table.slide(sequence.computed)
-        while any(table.lacks(end) > table.pool.free for table in sequence.tables):
+    def _make_room(self, sequence: S, end: int) -> int:
+        """Returns where the chunk ends, or 0 if the sequence itself had to give way."""
+        start, tables = sequence.computed, sequence.tables
+        for table in tables:
+            if table.pool.is_state:
+                table.slide(start)
+        self._prefixes.publish(sequence)
+        end = min([end, *sequence.snapshots[-1:]])
+        for table in tables:
+            table.slide(start)
+        while not self.arena.fits([table.lacks(start, end) for table in tables]):
             youngest = self.running.pop()
             self._release(youngest)
             self.waiting.appendleft(youngest)
             self.preemptions += 1
             if youngest is sequence:
-                return False
-        for table in sequence.tables:
-            table.grow(end)
-        # After a longer chunk, the next step has pages to publish and to give back.
-        sequence.room = end + -end % PAGE_TOKENS if end == sequence.computed + 1 else 0
-        return True
+                return 0
+        for table in tables:
+            table.grow(start, end)
+        # After a longer chunk, or one that left an old state behind, the next has pages to publish and to give back.
+        settled = end == start + 1 and not any(table.pool.is_state and len(table.pages) > 1 for table in tables)
+        sequence.room = end + -end % PAGE_TOKENS if settled else 0
+        return end
 
     def _admit_waiting(self, chunks: list[Chunk[S]]) -> None:
-        budget = self.max_tokens - sum(chunk.end - chunk.start for chunk in chunks)
-        # A page can be shared only from the step after the one that fills it. Waiting beats computing it twice.
-        filling = {key for chunk in chunks if chunk.end - chunk.start > 1 for key in self._filled_by(chunk)}
+        seats = sum([1 + len(sequence.forks) for sequence in self.running])
+        budget = self.max_tokens - sum([chunk.end - chunk.start for chunk in chunks])
+        # A page can be shared only from the step after the one that fills it.
+        filling = {
+            key for each in chunks if each.end - each.start > 1 for key in self._prefixes.keys_between(*each[:3])
+        }
         deferred: list[S] = []
-        while self.waiting and budget and len(self.running) + len(deferred) < self.max_sequences:
+        while self.waiting and budget and seats + len(self.waiting[0].forks) < self.max_sequences:
             sequence = self.waiting.popleft()
             if sequence.finished:
                 continue
-            keys = self._reusable_keys(sequence)
-            cached = self._cached_pages(keys)
-            if cached < len(keys) and keys[cached] in filling:
+            seats += 1 + len(sequence.forks)
+            match = self._prefixes.match(sequence)
+            if self._prefixes.awaited_key(match) in filling:
                 deferred.append(sequence)
-                continue
-            if not self._fits(sequence, keys[:cached]):
+            elif self._fits(sequence, match):
+                chunks.append(chunk := self._start(sequence, match, budget))
+                budget -= chunk.end - chunk.start
+                filling.update(self._prefixes.keys_between(*chunk[:3]))
+            else:
                 deferred.append(sequence)
                 break
-            chunks.append(self._start(sequence, keys[:cached], budget))
-            budget -= chunks[-1].end - chunks[-1].start
-            filling.update(self._filled_by(chunks[-1]))
         self.waiting.extendleft(reversed(deferred))
 
-    def _fits(self, sequence: S, cached: list[bytes]) -> bool:
-        """Whether its whole prompt fits, with a page to spare for each running sequence, or it would soon be undone."""
-        for pool in self.pools:
-            shared = (pool.find(key) for key in cached[pool.first_needed(len(cached) * PAGE_TOKENS) :])
+    def _fits(self, sequence: S, match: Match) -> bool:
+        """Whether its whole prompt fits, with a page to spare for each other sequence, or it would soon be undone."""
+        forks = len(sequence.forks) if self.running else 0  # alone, it must start in any case
+        more = []
+        for pool in self.arena.pools:
+            if pool.is_state:
+                more.append(1 + bool(match.usable) + forks)
+                continue
             # Windowed pages that others hold too stay held when it moves on, so they are no saving.
-            held = sum(page is not None and pool.holders[page] > 0 for page in shared) if pool.window is None else 0
-            if most_pages(sequence.length, pool.window, self.max_tokens) - held + len(self.running) > pool.free:
-                return False
-        return True
+            shared = map(pool.find, match.keys[: match.usable] if pool.window is None else ())
+            held = sum([page is not None and pool.holders[page] > 0 for page in shared])
+            more.append(most_pages(sequence.length, pool.window, self.max_tokens) - held + len(self.running) + forks)
+        return self.arena.fits(more)
 
-    def _start(self, sequence: S, cached: list[bytes], budget: int) -> Chunk[S]:
-        sequence.computed, sequence.published = len(cached) * PAGE_TOKENS, len(cached)
-        end = min(sequence.length, sequence.computed + budget)
-        for pool in self.pools:
-            first = pool.first_needed(sequence.computed)
-            sequence.tables.append(PageTable(pool, cached[first:], first))
-            sequence.tables[-1].grow(end)
+    def _start(self, sequence: S, match: Match, budget: int) -> Chunk[S]:
+        self._prefixes.reuse(sequence, match)
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+            self.prompt_tokens += sequence.prompt_length
+            self.cached_tokens += sequence.cached
+        end = min(sequence.length, sequence.computed + budget, *sequence.snapshots[-1:])
+        for table in sequence.tables:
+            table.grow(sequence.computed, end)
         self.running.append(sequence)
         return self._advance(sequence, end)
 
     def _advance(self, sequence: S, end: int) -> Chunk[S]:
-        samples = end == sequence.length and end < sequence.final_length
         start, sequence.computed = sequence.computed, end
-        sequence.length += samples
         if end > sequence.reusable:
             sequence.reusable = end
-        return Chunk(sequence, start, end, samples)
+        if end < sequence.length or end == sequence.final_length:
+            return Chunk(sequence, start, end, [])
+        sequence.length += 1
+        return Chunk(sequence, start, end, [sequence])
+
+    def _fork(self, chunk: Chunk[S]) -> None:
+        leader = chunk.sequence
+        for fork in leader.forks:
+            fork.follow(leader)
+        self.running += leader.forks
+        chunk.draws.extend(leader.forks)
+        leader.forks, leader.room = [], 0
 
     def _release(self, sequence: S) -> None:
-        self._publish(sequence)
+        self._prefixes.publish(sequence)
         for table in sequence.tables:
             table.release()
         sequence.tables, sequence.computed, sequence.room = [], 0, 0
-
-    def _publish(self, sequence: S) -> None:
-        full = min(sequence.computed, len(sequence.tokens)) // PAGE_TOKENS
-        if self.prefix_caching and full > sequence.published:
-            keys = sequence.page_keys(full)
-            for table in sequence.tables:
-                for index in range(sequence.published, full):
-                    table.pool.publish(table.pages[index - table.first], keys[index])
-            sequence.published = full
-
-    def _reusable_keys(self, sequence: S) -> list[bytes]:
-        count = min(sequence.reusable, sequence.length - 1) // PAGE_TOKENS if self.prefix_caching else 0
-        return sequence.page_keys(count)[:count]
-
-    def _filled_by(self, chunk: Chunk[S]) -> list[bytes]:
-        count = chunk.end // PAGE_TOKENS if self.prefix_caching else 0
-        return chunk.sequence.page_keys(count)[chunk.start // PAGE_TOKENS : count]
-
-    def _cached_pages(self, keys: list[bytes]) -> int:
-        """The longest prefix, in pages, after which every pool has all that the next token attends to."""
-        longest, run_starts = 0, [0] * len(self.pools)
-        for count, key in enumerate(keys, 1):
-            usable = True
-            for group, pool in enumerate(self.pools):
-                if pool.find(key) is None:
-                    if pool.window is None:
-                        return longest
-                    run_starts[group] = count
-                usable &= run_starts[group] <= pool.first_needed(count * PAGE_TOKENS)
-            if usable:
-                longest = count
-        return longest

@@ -1,26 +1,31 @@
-"""A request as the scheduler sees it: tokens, and how far they have been computed."""
+"""A sequence as the scheduler sees it: tokens, and how far they have been computed."""
 
 from array import array
 from collections.abc import Iterable
 from hashlib import blake2b
+from typing import Self
 
-from mirgemm.engine.pages import PageTable
-from mirgemm.model.batch import PAGE_TOKENS
+from mirgemm.engine.tables import PageTable
+from mirgemm.model.cache import PAGE_TOKENS
 
 
 class TokenSequence:
-    """The scheduler runs a step ahead of the results, so `length` may count one token that `tokens` still lacks."""
+    """The scheduler runs a step ahead of the results, so `length` may count tokens that `tokens` still lacks."""
 
-    def __init__(self, prompt: Iterable[int], new_tokens: int) -> None:
+    def __init__(self, prompt: Iterable[int], new_tokens: int, shared_prefix: int = 0) -> None:
         self.tokens = array("i", prompt)
         self.prompt_length = self.length = len(self.tokens)
         self.final_length = self.length + new_tokens
-        self.computed = 0  # positions whose keys and values are in pages, or on their way there
+        self.shared_prefix = shared_prefix  # tokens with which other prompts are likely to begin
+        self.forks: list[Self] = []  # other samples of the prompt, which join once it has been computed
+        self.computed = 0  # positions that are in the cache, or on their way there
         self.reusable = self.length - 1  # positions that may come from the prefix cache: no logits are wanted there
+        self.cached: int | None = None  # positions that did, when it first started
         self.finished = False
         self.tables: list[PageTable] = []
         self.published = 0  # pages offered to the prefix cache
         self.room = 0  # up to this length, decoding needs no change to the tables
+        self.snapshots: list[int] = []  # positions ahead at which recurrent states are to be kept, the nearest last
         self._keys: list[bytes] = []
 
     @property
@@ -35,3 +40,9 @@ class TokenSequence:
             page = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
             keys.append(blake2b((keys[-1] if keys else b"") + page.tobytes(), digest_size=16).digest())
         return keys
+
+    def follow(self, leader: Self) -> None:
+        """Goes on from the cache of another sample of its prompt, whose first token is being drawn."""
+        self.tables = [table.fork() for table in leader.tables]
+        self.length, self.computed, self.reusable = leader.length, leader.computed, leader.reusable
+        self.cached, self.published, self._keys = leader.cached, leader.published, leader._keys.copy()

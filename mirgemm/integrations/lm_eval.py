@@ -39,31 +39,32 @@ class HarnessModel(TemplateLM):
     ) -> None:
         super().__init__()
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)
-        self._frontend, self._variables = self.llm._frontend, chat_template_kwargs or {}
-        self._tokenizer = self._frontend.tokenizer_for("The harness")
+        if not self.llm.has_tokenizer:
+            raise ValueError(f"The harness needs a tokenizer, and {self.llm.name} has no tokenizer.json.")
+        self._variables = chat_template_kwargs or {}
         self.max_gen_toks = max_gen_toks
         self.max_length = self.llm.max_model_len - 1  # the harness does not count the last token, which is only scored
 
     @property
     def eot_token_id(self) -> int:
-        token = self._tokenizer.token_id(self._tokenizer.special_tokens.get("eos_token"))
-        return min(self._frontend.eos_ids) if token is None else token
+        if self.llm.eos_token_id is None:
+            raise ValueError(f"The harness needs an end-of-text token, and {self.llm.name} names none.")
+        return self.llm.eos_token_id
 
     @property
     def prefix_token_id(self) -> int:
-        token = self._tokenizer.token_id(self._tokenizer.special_tokens.get("bos_token"))
-        return self.eot_token_id if token is None else token
+        return self.eot_token_id if self.llm.bos_token_id is None else self.llm.bos_token_id
 
     @property
     def tokenizer_name(self) -> str:
-        return self._frontend.name.replace("/", "__")
+        return self.llm.name.replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: object) -> list[int]:
-        return self._tokenizer.encode(string, add_special_tokens is not False)
+        return self.llm.tokenize(string, add_special_tokens=add_special_tokens is not False)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
-        text = self._frontend.render(chat_history, None, variables)
+        text = self.llm.render_chat(chat_history, chat_template_kwargs=variables)
         if add_generation_prompt:
             return text
         # The last message is the start of the answer, which the model is to go on with.

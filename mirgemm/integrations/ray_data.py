@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mirgemm.batch.lines import InputFile, Line, answer_lines, read_lines
-from mirgemm.batch.records import FIELDS, Defaults, answer_records
+from mirgemm.batch.records import FIELDS, Defaults, answer_records, result_fields
 from mirgemm.completion import Completion
 from mirgemm.extras import require
 from mirgemm.integrations.ray_cluster import cluster
@@ -19,6 +19,7 @@ from mirgemm.sampling_params import SamplingParams
 __all__ = ["generate"]
 
 _BATCH = 1024  # rows of one task: what a replica's death costs, and enough to keep an engine full
+_COLUMNS = FIELDS - {"n", "choice"}  # a table has one sample a row, and columns of these names are its own data
 _TASKS_PER_REPLICA = 4  # at least, so that a short file is shared too
 
 
@@ -36,6 +37,8 @@ def generate(
 
     A row has `prompt` or `messages`, and may have its own sampling fields.
     """
+    if params and params.n > 1:
+        raise ValueError(f"n is {params.n}, but a row has room for one sample. Repeat the rows.")
     variables = {"now": datetime.now(), **(chat_template_kwargs or {})}
     defaults = Defaults(vars(params) if params else {}, variables)
     placement = _placement(replicas, model, options, defaults)
@@ -102,7 +105,7 @@ class _FileReplica(_Replica):
 
 class _TableReplica(_Replica):
     def __call__(self, table: Any) -> Any:
-        rows = table.select([name for name in table.column_names if name in FIELDS]).to_pylist()
+        rows = table.select([name for name in table.column_names if name in _COLUMNS]).to_pylist()
         results = answer_records(self.llm, ((None, _without_nulls(row)) for row in rows), self.defaults)
         added = _result_table([result for _, result in results])
         table = table.drop_columns([name for name in added.column_names if name in table.column_names])
@@ -129,5 +132,5 @@ def _result_table(results: list[Completion | Exception]) -> Any:
         | dict.fromkeys(("logprobs", "prompt_logprobs"), logprobs)
         | dict.fromkeys(("top_logprobs", "prompt_top_logprobs"), best)
     )
-    rows = [vars(result) if isinstance(result, Completion) else {"error": str(result)} for result in results]
+    rows = [result_fields(result) if isinstance(result, Completion) else {"error": str(result)} for result in results]
     return arrow.Table.from_pylist(rows, schema)

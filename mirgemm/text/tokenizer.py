@@ -145,28 +145,3 @@ def _add_tokens(backend: tokenizers.Tokenizer, added: Mapping[int, tokenizers.Ad
         else:
             _log.warning("tokenizer_config.json adds %r as token %d, which is not free: ignored", each.content, token)
     backend.add_tokens(new)
-
-
-class Detokenizer:
-    """Text from tokens as they arrive, never half a character.
-
-    A token's text depends on those before it (a leading space, the bytes of one character), so new tokens are decoded
-    behind some `context`, whose own text is then taken off.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        self._decode, self._context = tokenizer.decode, list(context)
-        self.pending: list[int] = []
-
-    def read(self, final: bool = False) -> str:
-        text = self._decode(self._context + self.pending)
-        if text.endswith("\N{REPLACEMENT CHARACTER}") and not final:
-            return ""
-        known = self._decode(self._context)
-        if not text.startswith(known):  # the context ended inside a character
-            known = known.rstrip("\N{REPLACEMENT CHARACTER}")
-        new = text[len(known) :] if text.startswith(known) else self._decode(self.pending)
-        if new or not text:  # a special token has no text, and so would be no context
-            self._context = self.pending
-        self.pending = []
-        return new

@@ -224,4 +224,4 @@ def _per_layer_embeddings(config: Settings) -> PerLayerEmbeddings | None:
 
 def _embedding_scale(width: int) -> float:
     """Gemma was trained with this factor rounded to BF16."""
-    return torch.tensor(width**0.5).bfloat16().item()
+    return torch.tensor(width**0.5, dtype=torch.float32).bfloat16().item()

@@ -39,9 +39,7 @@ def _run_products(shape: Shape, device: torch.device, format: str, tokens: Seque
 def _run_model(
     model: str, device: torch.device, layers: int | None, deterministic: bool, eager: bool, workload: Workload
 ) -> None:
-    with closing(Driver(open_subject(model, layers, deterministic), [workload], device)) as driver:
-        if eager:
-            driver.turn_graphs_off()
+    with closing(Driver(open_subject(model, layers, deterministic), [workload], device, eager=eager)) as driver:
         if workload.phase == "decode":
             with driver.decoding(workload) as step, _profiled(device):
                 step()

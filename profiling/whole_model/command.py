@@ -4,8 +4,10 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby, product
 from time import perf_counter
 
+from mirgemm import LLM, AsyncLLM
 from mirgemm.profiling.results import ModelRun, Rate, Timeline
 from mirgemm.profiling.session import Session, measuring
 from mirgemm.profiling.tables import charge_tables, model_tables
@@ -14,37 +16,74 @@ from mirgemm.profiling.whole_model.driver import FEW_TOKENS, MANY_TOKENS, Driver
 from mirgemm.profiling.whole_model.limits import kv_bytes, limit
 from mirgemm.profiling.whole_model.subject import Subject, open_subject
 from mirgemm.profiling.whole_model.trace import trace
+from mirgemm.profiling.whole_model.traffic import Traffic
 from mirgemm.profiling.workloads import Workload
 
 STEADY_STEPS, TRACED_STEPS = 32, 4
+TRAFFIC_CONTEXT = 32768
 
 
 def run(args: Namespace) -> None:
-    workloads, tracing = list(dict.fromkeys(args.workloads)), bool(args.timeline or args.html)
+    batches = [each for each in dict.fromkeys(args.workloads) if isinstance(each, Workload)]
+    names = [each for each in dict.fromkeys(args.workloads) if isinstance(each, str)]
     subjects = [open_subject(model, args.layers, args.deterministic) for model in args.models]
-    longest = max(workloads, key=final_length)
-    for checkpoint in (subject.checkpoint for subject in subjects):
-        if final_length(longest) > checkpoint.description.max_positions:
+    for checkpoint, workload in product((subject.checkpoint for subject in subjects), batches):
+        if final_length(workload) > checkpoint.description.max_positions:
             raise ValueError(
-                f"{longest} needs {final_length(longest)} positions, and {checkpoint.name} has "
+                f"{workload} needs {final_length(workload)} positions, and {checkpoint.name} has "
                 f"{checkpoint.description.max_positions}. Choose shorter --workloads."
             )
     with measuring(args) as session:
         for subject in subjects:
-            began = perf_counter()
-            with closing(Driver(subject, workloads, session.device, args.plans)) as driver:
-                model = ModelRun(subject.checkpoint.name, driver.llm.formats, memory=driver.memory)
-                session.results.models.append(model)
-                session.progress(f"{model.model} in {model.format}: loaded in {perf_counter() - began:.1f} s")
-                driver.warm_up(workloads)
-                benchmark = _Benchmark(session, subject, driver, model, args.repeats, args.steady)
-                if not args.steady:  # all rates come first: a tracer stays loaded, and slows later launches a little
-                    for workload in workloads:
-                        benchmark.generations(workload)
-                if args.steady or tracing:
-                    for workload in workloads:
-                        (benchmark.steps if workload.phase == "decode" else benchmark.prefill)(workload, tracing)
+            model = _time_batches(session, subject, batches, args) if batches else None
+            for kind, group in groupby(sorted(names, key=_engine_for), _engine_for):
+                model = _time_traffic(session, subject, model, list(group), *kind, args)
+            assert model is not None
             session.show(model_tables(model, session.results.machine))
+
+
+def _time_batches(session: Session, subject: Subject, workloads: list[Workload], args: Namespace) -> ModelRun:
+    began, tracing = perf_counter(), bool(args.timeline or args.html)
+    with closing(Driver(subject, workloads, session.device, args.plans)) as driver:
+        model = ModelRun(subject.checkpoint.name, driver.llm.formats, memory=driver.memory)
+        session.results.models.append(model)
+        session.progress(f"{model.model} in {model.format}: loaded in {perf_counter() - began:.1f} s")
+        driver.warm_up(workloads)
+        benchmark = _Benchmark(session, subject, driver, model, args.repeats, args.steady)
+        if not args.steady:  # all rates come first: a tracer stays loaded, and slows later launches a little
+            for workload in workloads:
+                benchmark.generations(workload)
+        if args.steady or tracing:
+            for workload in workloads:
+                (benchmark.steps if workload.phase == "decode" else benchmark.prefill)(workload, tracing)
+    return model
+
+
+def _engine_for(name: str) -> tuple[bool, int]:
+    """Whether the workload needs an `AsyncLLM`, and its `max_num_seqs`."""
+    return name == "tasks", 768 if name in ("1k_1k", "2k_128") else 256
+
+
+def _time_traffic(
+    session: Session,
+    subject: Subject,
+    model: ModelRun | None,
+    names: list[str],
+    is_async: bool,
+    sequences: int,
+    args: Namespace,
+) -> ModelRun:
+    description = subject.checkpoint.description
+    context = min(TRAFFIC_CONTEXT, description.max_positions, args.kv_cache_tokens or TRAFFIC_CONTEXT)
+    limits = {"max_model_len": context, "max_num_seqs": sequences, "kv_cache_tokens": args.kv_cache_tokens}
+    with closing(subject.load(session.device, AsyncLLM if is_async else LLM, plans=args.plans, **limits)) as llm:
+        if model is None:
+            session.results.models.append(model := ModelRun(subject.checkpoint.name, llm.formats))
+        traffic = Traffic(llm, description.vocab_size)
+        for name in names:
+            model.figures.append(figure := traffic.measure(name))
+            session.progress(f"{name}: {figure}")
+    return model
 
 
 @dataclass(frozen=True)
@@ -78,9 +117,9 @@ class _Benchmark:
                 self._add_timeline(Timeline(str(workload), last, wall * 1e6, host * 1e6, read))
 
     def prefill(self, workload: Workload, tracing: bool) -> None:
-        host = self.driver.stats.host_seconds
+        host = self.driver.host_seconds
         times = [self.driver.generate(workload, 1) for _ in range(self.repeats if self.steady else 1)]
-        host = (self.driver.stats.host_seconds - host) / len(times)
+        host = (self.driver.host_seconds - host) / len(times)
         if self.steady:
             self._add_rate(workload, min(times))
         if tracing:
@@ -89,9 +128,9 @@ class _Benchmark:
 
     def _timed(self, step: Callable[[], None], count: int) -> tuple[float, float]:
         """Seconds of one step: in all, and of the host's work. Each step waits for the one before it."""
-        began, host = perf_counter(), self.driver.stats.host_seconds
+        began, host = perf_counter(), self.driver.host_seconds
         _repeat(step, count)
-        return (perf_counter() - began) / count, (self.driver.stats.host_seconds - host) / count
+        return (perf_counter() - began) / count, (self.driver.host_seconds - host) / count
 
     def _add_rate(self, workload: Workload, seconds: float, context: float = 0) -> None:
         tokens = workload.batch * (workload.prompt if workload.phase == "prefill" else 1)

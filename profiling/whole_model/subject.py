@@ -1,5 +1,6 @@
 """The model that a command line names: a checkpoint, or random weights for a config."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,10 @@ class Subject:
     def stored_bytes(self) -> int:
         return sum(header.nbytes for header in self.checkpoint.tensors.source.headers.values())
 
-    def load(self, device: torch.device, **arguments: Any) -> LLM:
+    def load(self, device: torch.device, driver: Callable[..., Any] = LLM, **arguments: Any) -> Any:
+        """`driver` is `LLM` or `AsyncLLM`."""
         arguments |= {"quantize": self.options.quantize, "deterministic": self.options.deterministic}
-        return LLM(self.checkpoint, device=device, **arguments)  # type: ignore[arg-type]
+        return driver(self.checkpoint, device=device, **arguments)
 
 
 def open_subject(text: str, layers: int | None, deterministic: bool) -> Subject:

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from torch._C._profiler import _ExperimentalConfig
 from torch.profiler import ProfilerActivity, profile
 
 from mirgemm.profiling.timeline import Launch
@@ -18,7 +19,9 @@ def trace(work: Callable[[], object], device: torch.device) -> list[Launch]:
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.synchronize(device)
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU], acc_events=True) as profiler:
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    threads = None if on_gpu else _ExperimentalConfig(profile_all_threads=True)  # the engine has its own
+    with profile(activities=[activity], acc_events=True, experimental_config=threads) as profiler:
         work()  # leaving the block waits for the device
     with TemporaryDirectory() as folder:  # only the exported form has the grids
         profiler.export_chrome_trace(f"{folder}/trace.json")

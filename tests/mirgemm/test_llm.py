@@ -5,6 +5,7 @@ import logging
 import math
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -50,7 +51,7 @@ def test_bad_calls_are_refused_before_any_work(talker, prompts, params, message)
     llm = load(talker, max_model_len=256)
     with pytest.raises(ValueError, match=message):
         llm.generate(prompts, params)
-    assert llm._engine.stats.steps == 0 and has_all_pages(llm)
+    assert llm.stats.steps == 0 and has_all_pages(llm)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_a_bad_option_is_refused_by_name(talker, option):
 
 
 def test_an_unsupported_gpu_is_named(talker, monkeypatch):
-    monkeypatch.setattr("mirgemm.llm.choose_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr("mirgemm.driver.choose_device", lambda _: torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="A100", major=8, minor=0))
     with pytest.raises(PlanError, match="A100.*H100"):
         LLM(talker)
@@ -174,3 +175,71 @@ mirgemm.LLM({str(talker)!r}, device="cpu", kv_cache_tokens=64).chat({HELLO}, mir
 print([name for name in ("transformers", "triton", "torch._dynamo", "ray", "llguidance") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("options", [{}, {"enable_prefix_caching": False}], ids=["cache", "no cache"])
+def test_eight_samples_compute_their_prompt_once(talker, device, options):
+    llm, prompt = LLM(talker, device=device, deterministic=True, kv_cache_tokens=1024, **options), list(range(3, 40))
+    params = SamplingParams(max_tokens=6, seed=4, n=8, ignore_eos=True, logprobs=0, temperature=3)
+    (result,) = llm.generate(prompt, params)
+    assert (llm.stats.prompt_tokens, llm.stats.computed_tokens, llm.stats.generated_tokens) == (37, 37 + 8 * 5, 8 * 6)
+    assert [each.index for each in result.outputs] == list(range(8))
+    assert len({tuple(each.token_ids) for each in result.outputs}) == 8
+    assert result.outputs[0].logprobs == llm.generate(prompt, replace(params, n=1))[0].logprobs
+    last = result.outputs[-1]
+    logprobs = llm.logits(prompt + last.token_ids)[36:-1].log_softmax(-1)[range(6), last.token_ids]
+    assert last.cumulative_logprob == pytest.approx(logprobs.sum().item(), abs=1e-4)
+    narrow = LLM(talker, device=device, deterministic=True, kv_cache_tokens=64, max_num_seqs=3, **options)
+    assert narrow.generate(prompt, params) == [result]
+    assert [each.token_ids for each in narrow.generate(prompt, replace(params, max_tokens=0))[0].outputs] == [[]] * 8
+
+
+def test_biases_and_the_least_number_of_tokens(llm):
+    eager_to_end = SamplingParams(temperature=0, logit_bias={2: 200, "97": 100, 98: -math.inf})
+    ended, kept_on, by_string, by_token = llm.generate(
+        ["a"] * 4,
+        [
+            eager_to_end,
+            replace(eager_to_end, min_tokens=3),
+            saying("a.b.c.d", stop=".", min_tokens=2, include_stop_str_in_output=True),
+            replace(eager_to_end, logit_bias={99: 100}, stop_token_ids=[99]),
+        ],
+    )
+    assert (ended.token_ids, ended.stop_reason, kept_on.token_ids) == ([2], None, [97, 97, 97, 2])
+    assert (by_string.text, by_string.stop_reason, len(by_string.token_ids)) == ("a.b.", ".", 4)
+    assert (by_token.finish_reason, by_token.stop_reason) == ("stop", 99)
+    with pytest.raises(ValueError, match="logit_bias has the token id 256"):
+        llm.generate("a", SamplingParams(logit_bias={256: 1}))
+
+
+def test_the_seed_of_an_llm_serves_requests_that_have_none(talker):
+    params = SamplingParams(max_tokens=5, temperature=9)
+    first, same, other = (load(talker, seed=seed).generate(["a", "a"], params) for seed in (1, 1, 2))
+    assert first == same != other and first[0] != first[1]
+
+
+def test_tokenize_and_the_counters(llm):
+    assert llm.tokenize("ab") == [1, 97, 98] and llm.tokenize(HELLO) == llm.chat(HELLO, ONE)[0].prompt_token_ids
+    assert llm.detokenize([1, 97]) == "<s>a" and llm.detokenize([1, 97], skip_special_tokens=True) == "a"
+    assert llm.chat(HELLO, ONE)[0].num_cached_tokens == 16
+    stats = llm.stats
+    assert (stats.steps, stats.prompt_tokens, stats.cached_tokens, stats.generated_tokens) == (2, 40, 16, 2)
+    with pytest.raises(ValueError, match="token id 300"):
+        llm.detokenize([300])
+
+
+def test_a_huge_prompt_is_refused_from_its_beginning(llm):
+    with pytest.raises(ValueError, match="15000000 characters.*max_model_len is 256"):
+        llm.generate("abc " * 3_750_000)
+
+
+def test_a_session_takes_requests_while_others_run(llm):
+    with llm.session() as session:
+        first = session.chat(HELLO, saying("abcdef"), streamed=True)
+        assert session.wait() == [first] and [delta.text for delta in first.deltas()] == ["a"]
+        second = session.generate("b", saying("xy"))
+        while session.wait():
+            pass
+        left = session.generate("c")
+    assert ([delta.text for delta in first.deltas()], second.result().text) == (["bcdef"], "xy")
+    assert "cancelled" in str(left.error) and has_all_pages(llm)

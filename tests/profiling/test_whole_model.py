@@ -1,11 +1,14 @@
+from functools import partial
+
 import pytest
 import torch
 from engine_support import talking
 
 from mirgemm.profiling.results import Machine, Results
+from mirgemm.profiling.whole_model import command
 from mirgemm.profiling.whole_model.limits import limit
 from mirgemm.profiling.whole_model.subject import open_subject
-from mirgemm.profiling.workloads import Workload
+from mirgemm.profiling.workloads import TRAFFIC, Workload
 
 
 @pytest.mark.parametrize("model", ["llama-bf16", "llama-bf16/config.json:int4", "gptoss-mxfp4/config.json"])
@@ -62,3 +65,14 @@ def test_perplexity_of_each_format(profile, tmp_path):
     assert status == 0 and [row[0] for row in rows] == ["bf16", "nvfp4", "mxfp4", "int4", "fp8"]
     assert all(float(figure) > 1 for row in rows for figure in row[1:])
     assert "expected 8 windows" in profile("perplexity", model, "--text", text)[2]
+
+
+def test_named_workloads_are_measured_saved_and_compared(profile, checkpoints, device, tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "Traffic", partial(command.Traffic, shrink=200))
+    names, file = [name for name in TRAFFIC if not name.startswith("b")], tmp_path / "a.json"
+    options = "--workloads", *names, "--layers", 1, "--device", device, "--json", file
+    assert profile("model", checkpoints / "llama-bf16/config.json", *options)[0] == 0
+    (run,) = Results.read(file).models
+    assert sorted(figure.workload for figure in run.figures) == sorted(names)
+    assert all(figure.value > 0 for figure in run.figures)
+    assert "first_ms (ms)" in profile("compare", file, file)[1]

@@ -3,12 +3,12 @@
 import ctypes
 import os
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 from ...errors import PlanError
-from ...runtime.launch import on_device
+from ...runtime.launch import on_device, recording
 from ...runtime.store import fetch
 from ...runtime.targets import warn_if_never_run
 from .arguments import Problem, Resources
@@ -55,8 +55,9 @@ class Library:
         self.prepare(device)
         problem.device, problem.sm_count, problem.dependent = device, self._sm_counts[device], dependent
         stream = torch._C._cuda_getCurrentRawStream(device)
+        launch = partial(self._calls.mirgemm_launch, problem, stream)
         with on_device(device):
-            self._raise_if(self._calls.mirgemm_launch(problem, stream), "launch")
+            self._raise_if(recording.graph.add_captured(launch) if recording.graph else launch(), "launch")
 
     def accepts(self, problem: Problem) -> bool:
         """Whether CUTLASS's `can_implement` does, with no workspace."""

@@ -1,4 +1,4 @@
-"""Changes to some rows' logits before the draw: a grammar's mask, and the penalties."""
+"""Changes to some rows' logits before the draw: biases, a grammar's mask, and the penalties."""
 
 import math
 
@@ -10,8 +10,20 @@ from cutlass_plans.weights import ceil_div
 from mirgemm.engine.kernels.blocks import BLOCK, SOURCE
 from mirgemm.model.kernels.dispatch import with_reference
 
+_BIASES = 256  # of one program
+BIAS = TritonFunction.of(f"{SOURCE}.edits:bias", "*fp32 i64 *i32 i32", BLOCK=_BIASES)
 MASK = TritonFunction.of(f"{SOURCE}.edits:mask", "*fp32 i64 i32 *i32 *i32 i64", BLOCK=BLOCK)
 PENALIZE = TritonFunction.of(f"{SOURCE}.edits:penalize", "*fp32 i64 *i32 *fp32 *i32 i64", warps=8, BLOCK=1024)
+
+
+def _bias_reference(logits: Tensor, entries: Tensor) -> None:
+    logits[entries[:, 0], entries[:, 1]] += entries.view(torch.float32)[:, 2]
+
+
+@with_reference(_bias_reference)
+def bias(logits: Tensor, entries: Tensor) -> None:
+    """Each of the int32 `entries` is a row, a token, and the bits of a float32 to add there. No place comes twice."""
+    BIAS.launch((ceil_div(len(entries), _BIASES),), logits, logits.stride(0), entries, len(entries))
 
 
 def _mask_definition(logits: Tensor, rows: Tensor, masks: Tensor) -> None:

@@ -3,11 +3,11 @@
 For S sequences and G page groups, the message is these int32 arrays, end to end:
 
     starts   [S + 1]      each sequence's first row
-    lengths  [S]          the new tokens included; 0 for a padding row
+    lengths  [S]          the new tokens included; 0 for padding
     firsts   [G, S]       the index in the page table of the first page sent
     offsets  [G * S + 1]  where in the message those pages are
     tokens   [rows]       ~i stands for `sampled[i]`, which the host has not seen yet
-    pages
+    pages                 for a recurrent state, the one to read and the one to write
 """
 
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class BatchBuffers:
         shapes = (rows,), (rows,), (sequences + 1,), (sequences,), (groups, sequences, pages), (groups, rows)
         return cls(*(torch.zeros(shape, dtype=torch.int32, device=device) for shape in shapes))
 
-    def batch(self, sequences: int, rows: int) -> Batch:
+    def batch(self, sequences: int, rows: int, decodes: int) -> Batch:
         return Batch(
             tokens=self.tokens[:rows],
             positions=self.positions[:rows],
@@ -51,7 +51,7 @@ class BatchBuffers:
             lengths=self.lengths[:sequences],
             tables=self.tables[:, :sequences].unbind(),
             slots=self.slots[:, :rows].unbind(),
-            decodes=rows if rows == sequences else 0,
+            decodes=decodes,
         )
 
 

@@ -2,16 +2,22 @@
 
 import gc
 import random
+import subprocess
+import sys
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from engine_support import edit_json, has_all_pages, saying, talking
+from engine_support import ROOT, edit_json, eventually, has_all_pages, saying, talking
 
 from mirgemm import LLM, SamplingParams
+from mirgemm.engine.pages import PagePool
+from mirgemm.engine.worker import Worker
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
+ENDLESS = SamplingParams(max_tokens=250, logit_bias={97: 100}, logits_processors=[lambda _, x: time.sleep(0.01) or x])
 
 
 def raising(error, after):
@@ -33,19 +39,73 @@ def test_what_a_processor_raises_reaches_its_caller_alone(llm, error):
     assert has_all_pages(llm)
 
 
-@pytest.mark.parametrize("method", ["take", "release", "publish"])
-def test_an_interrupt_inside_the_bookkeeping(llm, monkeypatch, method):
-    expected, pool = llm.generate("a" * 40, GREEDY), llm._engine.scheduler.pools[0]
+def test_a_failed_step_ends_the_requests_in_it_and_no_others(talker, device, monkeypatch):
+    llm = LLM(talker, device=device, max_num_seqs=1, kv_cache_tokens=256)
+    expected, run = llm.generate("b" * 40, GREEDY), Worker.run
 
-    def interrupted(*arguments):
-        getattr(type(pool), method)(pool, *arguments)
-        raise KeyboardInterrupt
+    def failing_once(worker, step):
+        monkeypatch.undo()
+        run(worker, step)
+        raise MemoryError
 
-    monkeypatch.setattr(pool, method, interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        llm.generate("b" * 40, GREEDY)
-    assert llm.generate("a" * 40, GREEDY) == expected
-    assert has_all_pages(llm)
+    monkeypatch.setattr(Worker, "run", failing_once)
+    with llm.session() as session:
+        first, waiting = (session.generate(letter * 40, GREEDY) for letter in "ab")
+        while session.wait():
+            pass
+    assert isinstance(first.error, MemoryError) and [waiting.result()] == expected
+    assert llm.error is None and has_all_pages(llm)
+
+
+def test_after_a_fatal_failure_every_call_fails_at_once(llm, monkeypatch):
+    stream = llm.stream("a", ENDLESS)
+    next(stream)
+    monkeypatch.setattr(PagePool, "take", lambda _: 1 / 0)
+    for call in lambda: llm.generate("b"), lambda: list(stream), lambda: llm.logits([1]):
+        with pytest.raises(RuntimeError, match="engine has failed.*ZeroDivision"):
+            call()
+    assert isinstance(llm.error.__cause__, ZeroDivisionError)
+
+
+def test_close_ends_the_calls_under_way(llm):
+    with ThreadPoolExecutor(4) as pool:
+        calls = [pool.submit(llm.generate, letter, ENDLESS) for letter in "abcd"]
+        assert eventually(lambda: llm.stats.running == 4)
+        llm.close()
+    assert all("closed" in str(call.exception()) for call in calls) and llm.stats.generated_tokens < 4 * 200
+
+
+def test_a_process_forks_and_exits_with_requests_in_flight(talker):
+    script = f"""
+import multiprocessing, threading, time
+from mirgemm import LLM, SamplingParams
+llm = LLM({str(talker)!r}, device="cpu", kv_cache_tokens=512)
+llm.generate("a", SamplingParams(max_tokens=2))
+child = multiprocessing.get_context("fork").Process(target=llm.generate, args=("a", SamplingParams(max_tokens=2)))
+child.start()
+child.join(20)
+threading.Thread(target=llm.generate, args=("b", SamplingParams(ignore_eos=True)), daemon=True).start()
+stream = llm.stream("c", SamplingParams(ignore_eos=True))
+next(stream)
+print(child.exitcode, llm.stats.running)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, text=True, capture_output=True, timeout=100)
+    assert (done.returncode, done.stdout) == (0, "0 2\n") and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["gptoss-mxfp4", "gemma4-bf16", "qwen3moe-nvfp4-ct"])
+def test_the_callers_modes_of_torch_change_no_logit(checkpoints, device, name):
+    def logits():
+        with LLM(checkpoints / name, device=device, deterministic=True, kv_cache_tokens=64) as llm:
+            return llm.logits([5, 6, 7, 8])
+
+    expected = logits()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast(device, torch.bfloat16), torch.inference_mode():
+            assert torch.equal(logits(), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -69,11 +129,11 @@ def test_a_processor_cannot_call_its_own_llm(llm):
 
 
 def test_a_dropped_stream_gives_its_pages_back(llm):
-    stream = llm.stream("a", saying("x" * 100))
+    stream = llm.stream("a", ENDLESS)
     next(stream)
-    assert not has_all_pages(llm)
+    assert llm.stats.running == 1 and llm.stats.kv_cache_usage > 0
     del stream
-    assert has_all_pages(llm)
+    assert has_all_pages(llm) and llm.stats.generated_tokens < 200
 
 
 def test_threads_get_what_they_would_alone(talker, device):
@@ -98,7 +158,7 @@ def test_preemption_changes_no_result(talker, device):
     for tokens in 64, 1024:
         llm = LLM(talker, device=device, deterministic=True, max_model_len=64, kv_cache_tokens=tokens)
         results.append(llm.generate([f"prompt {number}" for number in range(5)], params))
-        assert (llm._engine.stats.preemptions > 0) == (tokens == 64)
+        assert (llm.stats.preemptions > 0) == (tokens == 64)
     assert results[0] == results[1]
 
 
@@ -107,7 +167,7 @@ def test_a_released_llm_needs_no_garbage_collector(talker):
     try:
         llm = LLM(talker, device="cpu", kv_cache_tokens=64)
         llm.generate("a", GREEDY)
-        decoder = weakref.ref(llm._engine._runner._decoder)
+        decoder = weakref.ref(llm._engine._core.worker._decoder)
         del llm
         assert decoder() is None
     finally:
@@ -139,21 +199,6 @@ def test_a_cache_that_does_not_fit_is_refused(talker):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["mistral-bf16", "gptoss-mxfp4"])
-def test_graphs_give_what_plain_launches_do(checkpoints, name):
-    prompts = [[3 + row] * (1 + 3 * row) for row in range(19)]
-    params = [SamplingParams(max_tokens=4 + 2 * row, seed=row, ignore_eos=True, logprobs=1) for row in range(19)]
-    graphed, plain = (
-        LLM(checkpoints / name, device="cuda", deterministic=True, kv_cache_tokens=8192) for _ in range(2)
-    )
-    plain._engine._runner._graphs = None
-    expected = plain.generate(prompts, params)
-    for _ in range(2):
-        assert graphed.generate(prompts, params) == expected
-    assert set(graphed._engine._runner._graphs._graphs) == {*range(1, 9), 16, 24}
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     "prompt_tokens, answer_tokens, share, must_preempt",
     [(200, 100, 10, False), (20, 280, 30, True)],  # only long answers outgrow the pages that admission keeps spare
@@ -178,7 +223,7 @@ def test_2000_mixed_requests_in_a_small_cache_with_flat_memory(
         assert [len(result.token_ids) for result in results] == [policy.max_tokens for policy in params]
         assert has_all_pages(llm)
         used.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
-    assert llm._engine.stats.preemptions or not must_preempt
+    assert llm.stats.preemptions or not must_preempt
     # The allocator counts a few uploads until it next looks at their events, and reserves in blocks of 20 MiB.
     assert used[2][0] - used[0][0] < 1 << 20 and used[2][1] - used[0][1] <= 20 << 20
 

@@ -11,7 +11,7 @@ from triton_interpreter import interpreted
 from cutlass_plans.runtime.store import fetch_all
 from mirgemm import SamplingParams
 from mirgemm.engine.kernels.draw import NO_TOKEN, draw
-from mirgemm.engine.kernels.edits import mask, penalize
+from mirgemm.engine.kernels.edits import bias, mask, penalize
 from mirgemm.engine.kernels.filters import cutoffs
 from mirgemm.engine.kernels.policy import POLICY, pack_policy
 from mirgemm.engine.kernels.score import score
@@ -161,6 +161,16 @@ def test_penalties(kernels, device):
     torch.testing.assert_close(result.cpu(), logits)
 
 
+def test_biases(kernels, device):
+    logits, places = torch.randn(3, 3000), torch.randperm(9000)[:300]
+    values = torch.randn(300).index_fill_(0, torch.tensor([7]), -torch.inf)
+    entries = torch.stack([places // 3000, places % 3000, values.view(torch.int32)], 1).int()
+    result = logits.to(device, copy=True)
+    bias(result, entries.to(device))
+    bias.reference(logits, entries)
+    assert torch.equal(result.cpu(), logits) and logits.isinf().sum() == 1
+
+
 def test_unpack(kernels, device):
     # A prefill chunk of 600 rows, a decode row whose token is still on the device, and a padding row.
     full, windowed = [list(range(100, 139)), [7, 8, 9], []], [list(range(200, 238)), [5], []]
@@ -172,7 +182,7 @@ def test_unpack(kernels, device):
     for function, buffers in zip((unpack, unpack.reference), results, strict=True):
         function(message, ints([50, 51], device), buffers, 3, 600)
     torch.testing.assert_close(*map(vars, results))
-    batch = results[0].batch(3, 602)
+    batch = results[0].batch(3, 602, 0)
     assert batch.tokens[-3:].tolist() == [599, 51, 0] and batch.positions[-3:].tolist() == [619, 32, 0]
     assert [slots[-2:].tolist() for slots in batch.slots] == [[9 * 16, -1], [5 * 16, -1]]
 
@@ -180,4 +190,4 @@ def test_unpack(kernels, device):
 def test_the_kernels_compile_without_spills():
     from mirgemm.binaries import engine_kernels
 
-    assert [binary.spill_bytes for binary in fetch_all(engine_kernels("sm_90a"))] == [0] * 7
+    assert [binary.spill_bytes for binary in fetch_all(engine_kernels("sm_90a"))] == [0] * 8

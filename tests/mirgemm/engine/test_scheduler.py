@@ -1,73 +1,125 @@
 """The scheduler against a stand-in for the GPU, which records in each slot the whole prefix that was computed there."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mirgemm.engine.pages import PagePool, most_pages, pages_for
+from mirgemm.engine import prefixes
+from mirgemm.engine.pages import Arena
 from mirgemm.engine.scheduler import Scheduler
 from mirgemm.engine.sequence import TokenSequence
-from mirgemm.model.batch import PAGE_TOKENS
+from mirgemm.engine.tables import most_pages
+from mirgemm.model.cache import PAGE_TOKENS, Layout, PageGroup, Pages, State
 
 CONTEXT = 128
+FULL, STATE = PageGroup(Pages(1, 2), 1), PageGroup(State(384), 1)  # a state is as large as three pages
 
 
-def next_token(tokens):
-    return sum(tokens[-3:]) % 2
+def windowed(window, layers=1):
+    return PageGroup(Pages(1, 2, window), layers)
+
+
+def next_token(tokens, sample):
+    return (sum(tokens[-3:]) + (sample >> len(tokens) % 3)) % 2
 
 
 class Machine:
     """As in the engine, a step's tokens reach their sequences only after the next step has been scheduled."""
 
-    def __init__(self, windows=(None,), pages=64, sequences=8, tokens=64, caching=True):
-        self.scheduler = Scheduler([PagePool(pages, window) for window in windows], sequences, tokens, caching)
-        self.memory = [{} for _ in windows]
+    def __init__(self, groups=(FULL,), spare=64, sequences=8, tokens=64, caching=True, context=CONTEXT):
+        """The arena has `spare` slabs more than the longest sequence needs."""
+        self.layout = Layout(groups)
+        least = [2 if group is STATE else most_pages(context, group.kind.window, tokens) for group in groups]
+        self.arena = Arena(self.layout, self.layout.slabs_for(least) + spare)
+        self.scheduler = Scheduler(self.arena, sequences, tokens, caching)
+        self.slabs = {}  # each one's group, and the contents of its pages
         self.on_the_way, self.rows = {}, 0
 
-    def add(self, prompt, new_tokens):
-        self.scheduler.add(sequence := TokenSequence(prompt, new_tokens))
-        return sequence
+    def add(self, prompt, new_tokens, n=1, shared_prefix=0):
+        samples = [TokenSequence(prompt, new_tokens, shared_prefix) for _ in range(n)]
+        for index, sample in enumerate(samples):
+            sample.index = index
+        self.scheduler.add(samples)
+        return samples
+
+    def page(self, group, page):
+        """Using a slab for one group wipes what another had there."""
+        slab, place = divmod(page, self.layout.strides[group])
+        assert slab < self.arena.slabs and place < self.layout.per_slab[group]
+        if self.slabs.get(slab, [None])[0] != group:
+            self.slabs[slab] = group, {}
+        return self.slabs[slab][1].setdefault(place, {})
 
     def step(self):
         chunks = self.scheduler.schedule()
         rows = sum(chunk.end - chunk.start for chunk in chunks)
-        assert len(chunks) <= self.scheduler.max_sequences and rows <= self.scheduler.max_tokens
+        assert len(self.scheduler.running) <= self.scheduler.max_sequences and rows <= self.scheduler.max_tokens
         self.rows += rows
         self.check_books()
-        known = {
-            sequence: (*sequence.tokens, *([self.on_the_way[sequence]] if sequence in self.on_the_way else []))
-            for sequence, *_ in chunks
-        }
-        for sequence, start, end, _ in chunks:
-            assert start < end <= len(known[sequence])
-            for memory, table in zip(self.memory, sequence.tables, strict=True):
-                for position in range(start, end):
-                    assert table.pool.holders[self.slot(table, position)[0]] == 1, "a shared page is written"
-                    memory[self.slot(table, position)] = known[sequence][: position + 1]
-        for sequence, start, end, _ in chunks:
-            for memory, table in zip(self.memory, sequence.tables, strict=True):
-                for position in range(max(0, start + 1 - (table.pool.window or CONTEXT)), end):
-                    assert memory[self.slot(table, position)] == known[sequence][: position + 1]
-        for sequence, token in self.on_the_way.items():
-            if not sequence.finished:
-                sequence.tokens.append(token)
-        self.on_the_way = {chunk.sequence: next_token(known[chunk.sequence]) for chunk in chunks if chunk.samples}
+        for group, source, target in self.arena.copies:
+            content = dict(self.page(group, source))
+            self.page(group, target).clear()
+            self.page(group, target).update(content)
+        self.arena.copies.clear()
 
-    def slot(self, table, position):
-        assert position // PAGE_TOKENS >= table.first
-        return table.pages[position // PAGE_TOKENS - table.first], position % PAGE_TOKENS
+        known = {each: hashes([*each.tokens, *self.on_the_way.get(each, ())]) for each, *_ in chunks}
+        for check in self.write, self.read:
+            for sequence, start, end, draws in chunks:
+                for table in sequence.tables:
+                    check(table, start, end, known[sequence], max(len(draws), 1))
+        drawn = {
+            each: [next_token([*sequence.tokens, *self.on_the_way.get(sequence, ())], each.index)]
+            for sequence, _, _, draws in chunks
+            for each in draws
+        }
+        for sequence, tokens in self.on_the_way.items():
+            if not sequence.finished:
+                sequence.tokens.extend(tokens)
+        self.on_the_way = drawn
+
+    def write(self, table, start, end, prefixes, holders):
+        pool = table.pool
+        if pool.is_state:
+            assert start == 0 or self.page(pool.group, table.pages[0])["state"] == prefixes[start - 1]
+            assert pool.holders[table.pages[-1]] == holders, "a shared state is written"
+            self.page(pool.group, table.pages[-1])["state"] = prefixes[end - 1]
+            return
+        for position in range(start, end):
+            page = table.pages[position // PAGE_TOKENS - table.first]
+            assert pool.holders[page] == holders, "a shared page is written"
+            self.page(pool.group, page)[position % PAGE_TOKENS] = prefixes[position]
+
+    def read(self, table, start, end, prefixes, _):
+        first = max(0, start + 1 - table.pool.window) if table.pool.window else 0
+        for position in () if table.pool.is_state else range(first, end):
+            assert position // PAGE_TOKENS >= table.first
+            page = self.page(table.pool.group, table.pages[position // PAGE_TOKENS - table.first])
+            assert page[position % PAGE_TOKENS] == prefixes[position]
 
     def check_books(self):
-        for group, pool in enumerate(self.scheduler.pools):
+        for group, pool in enumerate(self.arena.pools):
             held = [page for sequence in self.scheduler.running for page in sequence.tables[group].pages]
-            assert list(pool.holders) == [held.count(page) for page in range(pool.count)]
-            assert pool.free == pool.count - len(set(held))
+            assert pool.held == len(set(held)) and sum(pool.holders) == len(held)
+            assert all(pool.holders[page] == held.count(page) for page in held)
+            assert len(pool.tables) == len(self.scheduler.running)
+        owned = [(pool.held + pool.blank + len(pool.idle)) / pool.per_slab for pool in self.arena.pools]
+        assert all(slabs.is_integer() for slabs in owned) and sum(owned) <= self.arena.slabs
 
     def finish(self):
-        for _ in range(5000):
+        """Returns the rows that it took."""
+        before = self.rows
+        for _ in range(9000):
             if not (self.scheduler.running or self.scheduler.waiting or self.on_the_way):
-                return self.check_books()
+                self.check_books()
+                return self.rows - before
             self.step()
         raise AssertionError("a request never ends")
+
+
+def hashes(tokens):
+    """One number for each prefix."""
+    digest = 0
+    return [digest := hash((digest, token)) for token in tokens]
 
 
 requests = st.tuples(
@@ -75,54 +127,103 @@ requests = st.tuples(
     st.integers(0, 70),
     st.lists(st.integers(0, 1), min_size=1, max_size=20),
     st.integers(0, 38),  # new tokens
+    st.sampled_from([1, 1, 2, 7]),  # samples
     st.integers(0, 6),  # steps before the next arrival
-    st.none() | st.integers(0, 10),  # a request that is cancelled or stops early then
+    st.none() | st.integers(0, 10),  # a request that is cancelled then
 )
+groups = st.sampled_from([FULL, STATE]) | st.builds(windowed, st.sampled_from([1, 16, 17, 40]), st.integers(1, 4))
 
 
 @settings(max_examples=200)
 @given(
-    windows=st.lists(st.sampled_from([None, 1, 16, 17, 40]), min_size=1, max_size=2),
-    pages=st.integers(pages_for(CONTEXT), 20),
+    groups=st.lists(groups, min_size=1, max_size=3),
+    spare=st.integers(0, 8),
     sequences=st.integers(1, 6),
     tokens=st.sampled_from([6, 13, 16, 50, 200]),
     caching=st.booleans(),
     arrivals=st.lists(requests, min_size=1, max_size=10),
 )
-def test_no_page_is_lost_or_shared_wrongly_and_every_request_ends(windows, pages, sequences, tokens, caching, arrivals):
-    machine, added = Machine(windows, pages, sequences, tokens, caching), []
-    for stem, length, rest, new_tokens, steps, cancelled in arrivals:
-        added.append(machine.add([stem] * length + rest, new_tokens))
+def test_no_page_is_lost_or_shared_wrongly_and_every_request_ends(
+    monkeypatch, groups, spare, sequences, tokens, caching, arrivals
+):
+    for name, value in ("_LEAST_SAVING", 16), ("_PROMPT_TAILS", (4, 30)), ("_ANSWER_INTERVAL", 16):
+        monkeypatch.setattr(prefixes, name, value)
+    machine, added = Machine(groups, spare, sequences, tokens, caching), []
+    for stem, length, rest, new_tokens, n, steps, cancelled in arrivals:
+        added.append(machine.add([stem] * length + rest, new_tokens, n))
         for _ in range(steps):
             machine.step()
-        if cancelled is not None and cancelled < len(added):
-            added[cancelled].finished = True
+        for sample in added[cancelled] if cancelled is not None and cancelled < len(added) else ():
+            sample.finished = True
     machine.finish()
-    for sequence in added:
-        assert sequence.finished or len(sequence.tokens) == sequence.final_length
-        for position in range(sequence.prompt_length, len(sequence.tokens)):
-            assert sequence.tokens[position] == next_token(sequence.tokens[:position])
+    for sample in (sample for samples in added for sample in samples):
+        assert sample.finished or len(sample.tokens) == sample.final_length
+        for position in range(sample.prompt_length, len(sample.tokens)):
+            assert sample.tokens[position] == next_token(sample.tokens[:position], sample.index)
 
 
 def test_a_shared_prefix_is_computed_once_even_by_requests_that_arrive_together():
     machine = Machine(tokens=500)
     for last in range(4):
         machine.add([7] * 64 + [last], 1)
+    assert machine.finish() == 64 + 4
+
+
+@pytest.mark.parametrize("groups", [[FULL], [FULL, windowed(20), STATE]], ids=["pages", "all kinds"])
+def test_samples_share_their_prompt_with_no_prefix_cache(groups):
+    machine = Machine(groups, caching=False)
+    machine.add([1] * 70, 5, n=8)
+    assert machine.finish() == 70 + 8 * 4
+
+
+def test_a_hybrid_resumes_a_chat_whether_or_not_its_template_keeps_the_answer():
+    machine = Machine([FULL, STATE], spare=200, tokens=8192, context=9000)
+    (first,) = machine.add([index % 251 for index in range(8000)], 1)
     machine.finish()
-    assert machine.rows == 64 + 4
+    machine.add([*first.tokens[:7995], 7, 7, 7], 1)
+    assert machine.finish() < 150
+    snapshots = len(machine.arena.pools[1].idle)
+    (long_answer,) = machine.add([3] * 10, 600)
+    machine.finish()
+    assert len(machine.arena.pools[1].idle) == snapshots + 1
+    machine.add([*long_answer.tokens, 7], 1)
+    assert machine.finish() < 256
+
+
+def test_a_hybrid_keeps_its_state_after_a_system_message_and_where_two_prompts_parted():
+    machine, system = Machine([FULL, STATE], spare=200, tokens=8192, context=2000), [5] * 800
+    for hinted, question, rows in (800, 1, 1800), (800, 2, 1000):
+        machine.add(system + [question] * 1000, 1, shared_prefix=hinted)
+        assert machine.finish() == rows
+    for question in range(4):
+        machine.add([6] * 800 + [question] * 1000, 1)
+    assert machine.finish() == 2 * 1800 + 2 * 1000
 
 
 def test_a_window_gives_back_the_pages_that_it_has_passed():
-    machine = Machine(windows=[20], tokens=16)
-    sequence = machine.add([1] * 60, 60)
+    machine = Machine([windowed(20)], tokens=16)
+    (sequence,) = machine.add([1] * 60, 60)
     while len(sequence.tokens) < 118:
         machine.step()
         assert len(sequence.tables[0].pages) <= most_pages(CONTEXT, 20, 16) == 4
 
 
+def test_one_long_sequence_and_many_short_ones_use_the_same_memory():
+    machine = Machine([FULL, windowed(16, layers=4)], spare=0, tokens=16, context=1024)
+    for _ in range(2):
+        machine.add([1] * 1000, 24)
+        machine.finish()
+        for first in range(8):
+            machine.add([first], 14)
+        machine.step()
+        assert len(machine.scheduler.running) == 8
+        machine.finish()
+    assert not machine.scheduler.preemptions
+
+
 def test_the_youngest_gives_way_when_pages_run_out():
-    machine = Machine(pages=8)
-    first, second = machine.add([1] * 20, 100), machine.add([2] * 20, 100)
+    machine = Machine(spare=0)
+    (first,), (second,) = machine.add([1] * 20, 100), machine.add([2] * 20, 100)
     while not machine.scheduler.preemptions:
         machine.step()
     assert machine.scheduler.running == [first] and list(machine.scheduler.waiting) == [second]
@@ -131,7 +232,7 @@ def test_the_youngest_gives_way_when_pages_run_out():
 
 
 def test_blank_pages_are_taken_first_and_then_the_longest_idle():
-    pool = PagePool(3)
+    (pool,) = Arena(Layout([FULL]), 3).pools
     pages = [pool.take() for _ in range(3)]
     pool.publish(pages[0], b"old")
     pool.publish(pages[1], b"new")

@@ -7,6 +7,15 @@ from .blocks import NEVER, wait
 
 
 @triton.jit
+def bias(logits, stride, entries, count, BLOCK: tl.constexpr):
+    wait()
+    indices = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    entry, inside = entries + 3 * indices, indices < count
+    places = logits + tl.load(entry, inside, 0) * stride + tl.load(entry + 1, inside, 0)
+    tl.store(places, tl.load(places, inside, 0.0) + tl.load(entry + 2, inside, 0).to(tl.float32, bitcast=True), inside)
+
+
+@triton.jit
 def mask(logits, stride, vocab_size, rows, masks, mask_stride, BLOCK: tl.constexpr):
     wait()
     index, tokens = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -32,14 +32,16 @@ def unpack(
     length = tl.load(message + sequences + 1 + sequence)
     first, offset = tl.load(firsts + table), tl.load(offsets + table)
 
-    is_page = items < tl.load(offsets + table + 1) - offset
+    page_count = tl.load(offsets + table + 1) - offset
+    is_page = items < page_count
     pages = tl.load(message + offset + items, is_page)
     tl.store(tables + group * group_stride + sequence * table_stride + first + items, pages, is_page)
 
     rows = start + items
     is_row = rows < end
     position = tl.maximum(rows + length - end, 0)
-    page = tl.load(message + offset + position // PAGE - first, is_row & (length > 0), 0)
+    index = position // PAGE - first  # past the pages for padding, and for a state, which has no use for slots
+    page = tl.load(message + offset + index, is_row & (index < page_count), 0)
     tl.store(slots + group * slots_stride + rows, tl.where(length > 0, page * PAGE + position % PAGE, -1), is_row)
     if group == 0:
         token = tl.load(offsets + groups * sequences + 1 + rows, is_row, 0)

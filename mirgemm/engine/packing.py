@@ -1,0 +1,133 @@
+"""From the scheduler's chunks to the arrays of a step."""
+
+from array import array
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from mirgemm.engine.generation import Generation
+from mirgemm.engine.kernels.policy import POLICY
+from mirgemm.engine.pages import Arena
+from mirgemm.engine.scheduler import Chunk
+from mirgemm.engine.shapes import Shapes
+from mirgemm.engine.step import Draws, Readout, Shape, Step
+
+
+class Recipients(NamedTuple):
+    """Whom the parts of a step's outputs are for. The worker never sees this."""
+
+    draws: list[Generation]
+    readouts: list[Generation]
+    ending: list[Generation]  # those that ask for no new token, and whose prompts end in the step
+
+
+def pack_step(chunks: list[Chunk[Generation]], arena: Arena, shapes: Shapes) -> tuple[Step, Recipients]:
+    decoding = [chunk for chunk in chunks if chunk.end - chunk.start == 1 == len(chunk.draws)]
+    others = [chunk for chunk in chunks if not chunk.end - chunk.start == 1 == len(chunk.draws)]
+    recipients = Recipients([chunk.sequence for chunk in decoding], [], [])
+    draw_rows, readouts, row = list(range(len(decoding))), [], len(decoding)
+    for generation, start, end, draws in others:
+        if generation.observed < min(end, generation.to_observe):
+            readouts.append(_readout(generation, row - start, min(end, generation.to_observe)))
+            recipients.readouts.append(generation)
+        row += end - start
+        draw_rows += [row - 1] * len(draws)
+        recipients.draws.extend(draws)
+        if end == generation.final_length:
+            recipients.ending.extend([generation, *generation.forks])
+
+    shape, graphed = shapes.choose(row, len(decoding), len(others))
+    message, longest = _message(decoding, others, shape, arena)
+    copies, arena.copies = arena.copies, []
+    return Step(shape, graphed, message, longest, copies, readouts, np.array(draw_rows, np.int32)), recipients
+
+
+def _readout(generation: Generation, row_of_position_0: int, end: int) -> Readout:
+    start, generation.observed, out = generation.observed, end, generation.request.prompt_logits
+    following = np.array(generation.tokens[start + 1 : end + 1], np.int32)
+    rows = slice(row_of_position_0 + start, row_of_position_0 + end)
+    return Readout(rows, following, generation.params.prompt_logprobs or 0, None if out is None else out[start:end])
+
+
+def _message(
+    decoding: list[Chunk[Generation]], others: list[Chunk[Generation]], shape: Shape, arena: Arena
+) -> tuple[np.ndarray, int]:
+    chunks, tokens = decoding + others, array("i")
+    for generation, start, end, _ in chunks:
+        if start == len(generation.tokens):
+            tokens.append(~generation.drawn_at)
+        else:
+            tokens += generation.tokens[start:end]
+    spare_rows = shape.rows - len(tokens)
+    tokens += array("i", [0]) * spare_rows
+    gap, tail = [0] * (shape.decodes - len(decoding)), [0] * (shape.sequences - shape.decodes - len(others))
+
+    def padded(values: list[int]) -> list[int]:
+        return values[: len(decoding)] + gap + values[len(decoding) :] + tail
+
+    counts = [1] * shape.rows if shape.is_decode else padded([chunk.end - chunk.start for chunk in chunks])
+    if not shape.is_decode:
+        counts[-1] += spare_rows
+    firsts, sizes, pages = [], [], []
+    for group, pool in enumerate(arena.pools):
+        tables = [chunk.sequence.tables[group] for chunk in chunks]
+        own = [table.pages[:1] + table.pages[-1:] if pool.is_state else table.pages for table in tables]
+        firsts += padded([table.first for table in tables])
+        sizes += padded(list(map(len, own)))
+        pages += own
+
+    message = array("i", accumulate(counts, initial=0))
+    message.extend(padded([chunk.end for chunk in chunks]) + firsts)
+    message.extend(accumulate(sizes, initial=len(message) + len(sizes) + 1 + len(tokens)))
+    message += tokens
+    message.frombytes(b"".join(pages))
+    return np.frombuffer(message, np.int32), max(max(counts), max(sizes))
+
+
+def pack_draws(generations: Sequence[Generation], vocab_size: int) -> Draws:
+    """Their earlier tokens must have been committed."""
+    for index, generation in enumerate(generations):
+        generation.drawn_at = index
+    policies = np.frombuffer(bytearray().join([each.policy for each in generations]), POLICY)
+    policies["position"] = [len(each.tokens) for each in generations]
+    score_counts = None
+    if any(each.scores for each in generations):
+        counts = [1 + min(each.params.logprobs or 0, vocab_size) if each.scores else 0 for each in generations]
+        score_counts = np.array(counts, np.int32)
+    if not (edited := [each for each in generations if each.edits_logits and not each.finished]):
+        return Draws(policies, score_counts)
+    processors = [
+        (each.drawn_at, partial(processor, each.tokens[each.prompt_length :].tolist()))
+        for each in edited
+        for processor in each.params.logits_processors
+    ]
+    return Draws(policies, score_counts, processors, _biases(edited), _masks(edited), _penalties(edited))
+
+
+def _biases(generations: list[Generation]) -> tuple[np.ndarray, ...]:
+    biases = [each.bias for each in generations]
+    pairs = np.frombuffer(b"".join(biases), np.int32).reshape(-1, 2)
+    rows = np.repeat([each.drawn_at for each in generations], [len(bias) // 8 for bias in biases])
+    return (np.column_stack([rows, pairs]).astype(np.int32),) if len(pairs) else ()
+
+
+def _masks(generations: list[Generation]) -> tuple[np.ndarray, ...]:
+    active = {each.drawn_at: each.constraint for each in generations if each.constraint and each.constraint.active}
+    constraints = list(active.values())
+    return (np.array(list(active), np.int32), constraints[0].masks(constraints)) if active else ()
+
+
+def _penalties(generations: list[Generation]) -> tuple[np.ndarray, ...]:
+    penalized = [(each, each.history) for each in generations if each.history and each.history.tokens]
+    if not penalized:
+        return ()
+    ends = accumulate(len(history.tokens) for _, history in penalized)
+    spans = [(each.drawn_at, end - len(seen.tokens), end) for (each, seen), end in zip(penalized, ends, strict=True)]
+    policies = (each.params for each, _ in penalized)
+    penalties = [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in policies]
+    seen = [history.tokens for _, history in penalized] + [history.counts for _, history in penalized]
+    histories = np.frombuffer(bytearray().join(seen), np.int32).reshape(2, -1)
+    return np.array(spans, np.int32), np.array(penalties, np.float32), histories

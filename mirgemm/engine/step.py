@@ -1,0 +1,73 @@
+"""A step as values: what the worker is told, and what it answers. None of them refers to a request."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+
+class Shape(NamedTuple):
+    """All that the host's launches depend on, padding included. `Batch` says what the three mean."""
+
+    rows: int
+    sequences: int
+    decodes: int
+
+    @property
+    def is_decode(self) -> bool:
+        return self.decodes == self.sequences
+
+
+class Readout(NamedTuple):
+    """Rows of a prompt whose logits are wanted: kept in `out`, or else turned into the logprobs of `following`."""
+
+    rows: slice
+    following: np.ndarray  # int32, the token after each row
+    top_count: int
+    out: Tensor | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass. It needs no token of the step before it, so it is launched while that one runs."""
+
+    shape: Shape
+    graphed: bool  # whether the shape is one of the few that get a graph
+    message: np.ndarray  # the batch, in the layout of kernels/unpack.py
+    longest: int  # the most rows, or pages of one group, that a sequence has in it
+    copies: Sequence[tuple[int, int, int]]  # (group, source, target): pages to copy first, in this order
+    readouts: Sequence[Readout]
+    draw_rows: np.ndarray  # int32, the row from whose logits each token is drawn
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How a step's tokens are drawn. The edits of the logits depend on the tokens of the step before."""
+
+    policies: np.ndarray  # of kernels/policy.py, one for each draw
+    score_counts: np.ndarray | None = None  # int32: 0 for no logprobs, else 1 and the number of likeliest tokens
+    processors: Sequence[tuple[int, Callable[[Tensor], object]]] = ()  # each with its draw's index
+    # The rest are the arguments of the functions with these names in kernels/edits.py.
+    bias: tuple[np.ndarray, ...] = ()
+    mask: tuple[np.ndarray, ...] = ()
+    penalize: tuple[np.ndarray, ...] = ()
+
+
+class Logprobs(NamedTuple):
+    """[rows, 1 + n] each: the chosen token, then the n likeliest."""
+
+    values: Tensor
+    tokens: Tensor
+
+
+@dataclass
+class Outputs:
+    """On the host, where the GPU writes them. They may be read once `wait` has returned."""
+
+    wait: Callable[[], object] = lambda: None
+    prompt_logprobs: list[list[Logprobs]] = field(default_factory=list)  # for each readout, in slices
+    tokens: Tensor | None = None  # one for each draw
+    logprobs: Logprobs | None = None
+    errors: dict[int, BaseException] = field(default_factory=dict)  # of logits processors, by draw
