@@ -52,7 +52,7 @@ def test_lines_give_what_the_llm_does(job):
     llm, greedy = LLM(job.model, device="cpu", deterministic=True), SamplingParams(max_tokens=4, temperature=0)
     sampled = SamplingParams(max_tokens=9, temperature=0.9, seed=1, logprobs=1)
     first, second, third = [*llm.generate(["é\u2028", [5, 6]], [greedy, sampled]), *llm.chat(HELLO, greedy)]
-    expected = [{"id": "a", **result_fields(first)}, vars(second), {"id": None, **vars(third)}]
+    expected = [{"id": "a", **result_fields(first)}, result_fields(second), {"id": None, **result_fields(third)}]
     assert job.run() == json.loads(json.dumps(expected))
 
 
