@@ -2,16 +2,20 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
-export MODEL PROMPT
+PORT ?= 8000
+export MODEL PROMPT PORT
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 CUDA_SOURCES = $(shell find cutlass_plans model tests -name '*.cuh' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: run test lint format
+.PHONY: run serve test lint format
 
 run: .venv/run-installed
 	$(BIN)/mirgemm generate "$$MODEL" "$$PROMPT" --quantize nvfp4 --temperature 0 --max-tokens 100
+
+serve: .venv/serve-installed
+	$(BIN)/mirgemm serve "$$MODEL" --port "$$PORT"
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
@@ -33,7 +37,12 @@ format: .venv/dev-installed
 	$(INSTALL) .
 	touch $@
 
+.venv/serve-installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) '.[serve]'
+	touch $@ .venv/run-installed
+
 .venv/dev-installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) '.[dev]'
-	touch $@ .venv/run-installed
+	touch $@ .venv/run-installed .venv/serve-installed

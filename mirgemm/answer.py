@@ -40,6 +40,8 @@ class _Sample:
             self.finish_reason, self._stop_reason = "stop", reply.stop_string
             for values in self._token_ids, *(self._scores or ()):
                 del values[reply.token_count :]
+        if self._stop_reason is not None and not reply.is_valid():  # under a grammar, "stop" means valid
+            self.finish_reason = "length"
         if reply.tool_calls and self.finish_reason == "stop":
             self.finish_reason = "tool_calls"
 
@@ -50,13 +52,15 @@ class _Sample:
             text="".join([piece.text for piece in pieces]),
             reasoning="".join([piece.reasoning for piece in pieces]),
             tool_calls=[call for piece in pieces for call in piece.tool_calls],
+            num_reasoning_tokens=sum([piece.reasoning_tokens for piece in pieces]),
             **self._fields(first),
             **about_prompt,
         )
 
     def completion(self, about_prompt: dict[str, Any]) -> Completion:
         reply = self._reply
-        said = {"text": reply.text, "reasoning": reply.reasoning, "tool_calls": reply.tool_calls} if reply else {}
+        names = "text", "reasoning", "tool_calls", "num_reasoning_tokens"
+        said = {name: getattr(reply, name) for name in names} if reply else {}
         return Completion(**{"text": "", **said, **self._fields(0), **about_prompt})
 
     def _fields(self, first_token: int) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from mirgemm.completion import Completion, Delta
 from mirgemm.driver import Driver, Params
 from mirgemm.engine.request import Update
 from mirgemm.engine.thread import Engine
-from mirgemm.frontend import Chat, Prompt
+from mirgemm.frontend import Prompt
 from mirgemm.progress import Progress
 from mirgemm.sampling_params import SamplingParams
 from mirgemm.spellings import also_spelled
+from mirgemm.text.chat import Chat
 from mirgemm.text.messages import Conversation
 
 

@@ -25,6 +25,7 @@ class Completion:
     index: int = 0
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_reason: str | int | None = None  # the stop string, or the one of stop_token_ids, that ended it
+    num_reasoning_tokens: int = field(default=0, repr=False)  # of `token_ids`
     # These two say how it was asked for and computed, so equal results may differ in them.
     prompt: str | None = field(default=None, repr=False, compare=False)  # as text, after the chat template
     num_cached_tokens: int = field(default=0, repr=False, compare=False)
@@ -52,6 +53,7 @@ class Delta:
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     finish_reason: FinishReason | None = None  # in the sample's last delta
     stop_reason: str | int | None = None
+    num_reasoning_tokens: int = field(default=0, repr=False)
     # The rest are in the sample's first delta alone.
     prompt_token_ids: list[int] | None = field(default=None, repr=False)
     prompt_logprobs: list[float | None] | None = field(default=None, repr=False)

@@ -22,11 +22,12 @@ from mirgemm.engine.capacity import Limits, size_capacity
 from mirgemm.engine.core import Core
 from mirgemm.engine.thread import Engine
 from mirgemm.engine.worker import Worker
-from mirgemm.frontend import Chat, Frontend
+from mirgemm.frontend import Frontend
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.loading import Options, load, resolve
 from mirgemm.sampling_params import SamplingParams, is_integer
 from mirgemm.stats import Stats
+from mirgemm.text.chat import Chat
 from mirgemm.text.messages import Conversation
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -107,7 +108,16 @@ class Driver:
 
     def render_chat(self, conversation: Conversation, **chat: Any) -> str:
         """The prompt that `chat` makes of a conversation, with the same arguments."""
-        return self._frontend.render(conversation, Chat(**chat))
+        return self._frontend.render(conversation, Chat(**chat))[0]
+
+    def get_chat_template(self) -> str | None:
+        """The Jinja source of the checkpoint's default template."""
+        return self._frontend.template.sources.get("default") if self._frontend.template else None
+
+    def token_bytes(self, token_id: int, skip_special_tokens: bool = False) -> bytes:
+        """What one token adds to a text, in UTF-8. That may be part of a character."""
+        tokenizer = self._frontend.tokenizer_for("token_bytes")
+        return b"" if skip_special_tokens and token_id in tokenizer.specials else tokenizer.bytes_of(token_id)
 
     def close(self) -> None:
         """Calls that are under way end with an error."""

@@ -1,18 +1,20 @@
 """From a caller's prompts to the engine's requests, each with the answer that will take its results."""
 
+import math
 import random
 import reprlib
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from mirgemm.answer import Answer
 from mirgemm.engine.request import Request
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError
-from mirgemm.sampling_params import SamplingParams, is_integer
-from mirgemm.text.constraint import Constraints
+from mirgemm.sampling_params import GRAMMARS, SamplingParams, is_integer
+from mirgemm.text.chat import PLAIN, Chat, Turn
+from mirgemm.text.constraint import Constraint, Constraints
 from mirgemm.text.messages import Conversation
 from mirgemm.text.reply import Reply
 from mirgemm.text.template import ChatTemplate
@@ -21,16 +23,6 @@ from mirgemm.text.tokenizer import Tokenizer
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
 _DRAWING = {"temperature", "top_k", "top_p", "min_p"}
-
-
-@dataclass(frozen=True)
-class Chat:
-    """The arguments of `LLM.chat` with these names."""
-
-    tools: Sequence[Mapping[str, Any]] | None = None
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    _: KW_ONLY
-    add_generation_prompt: bool | None = None
 
 
 class Frontend:
@@ -45,6 +37,7 @@ class Frontend:
         self.bos_id, eos_id = self._special_id("bos_token"), self._special_id("eos_token")
         self.eos_id = min(self.eos_ids, default=None) if eos_id is None else eos_id
         self.name, self._generation_config = checkpoint.name, checkpoint.json("generation_config.json")
+        self._suppressed = dict.fromkeys(_suppressed_ids(checkpoint), -math.inf)
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed % 2**64)
 
     @cached_property
@@ -68,31 +61,26 @@ class Frontend:
 
     def answer(self, prompt: Any, params: SamplingParams, streamed: bool) -> Answer:
         if not (isinstance(prompt, str) and prompt):
-            return self._answer(None, self.checked(prompt), params, streamed, None)
+            return self._answer(None, self.checked(prompt), params, streamed, PLAIN)
         tokens = self.tokenizer_for("A prompt of text").encode(prompt, limit=self.context)
-        return self._answer(prompt, self.checked(tokens), params, streamed, None)
+        return self._answer(prompt, self.checked(tokens), params, streamed, PLAIN)
 
     def chat_answer(self, conversation: Conversation, params: SamplingParams, chat: Chat, streamed: bool) -> Answer:
-        text = self.render(conversation, chat)
+        text, turn = self.render(conversation, chat)
         tokens = self.tokenizer_for("A chat").encode(text, add_special_tokens=False, limit=self.context)
-        return self._answer(text, self.checked(tokens), params, streamed, chat)
+        return self._answer(text, self.checked(tokens), params, streamed, turn)
 
-    def render(self, conversation: Conversation, chat: Chat) -> str:
-        self.tokenizer_for("A chat")
-        if self.template is None:
+    def render(self, conversation: Conversation, chat: Chat) -> tuple[str, Turn]:
+        tokenizer = self.tokenizer_for("A chat")
+        if self.template is None and chat.chat_template is None:
             raise ValueError(f"A chat needs a chat template, and {self.name} has none. Give a plain prompt.")
-        variables = {} if chat.chat_template_kwargs is None else chat.chat_template_kwargs
-        if not isinstance(variables, Mapping):
-            raise ValueError(f"chat_template_kwargs must be a dict, not {reprlib.repr(variables)}.")
-        if chat.add_generation_prompt is not None:
-            variables = {**variables, "add_generation_prompt": chat.add_generation_prompt}
-        return self.template.render(conversation, chat.tools, variables)
+        return chat.prompt(conversation, tokenizer, self.template)
 
     def tokenize(self, prompt: str | Conversation, add_special_tokens: bool, chat: Chat) -> list[int]:
         tokenizer = self.tokenizer_for("tokenize")
         if isinstance(prompt, str):
             return tokenizer.encode(prompt, add_special_tokens)
-        return tokenizer.encode(self.render(prompt, chat), add_special_tokens=False)
+        return tokenizer.encode(self.render(prompt, chat)[0], add_special_tokens=False)
 
     def detokenize(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         tokens = self._token_ids(token_ids, "token_ids", "a list of token ids")
@@ -129,42 +117,66 @@ class Frontend:
                 raise ValueError(f"{subject} has the token id {token}; expected 0 to {self.vocab_size - 1}.")
 
     def _answer(
-        self, text: str | None, tokens: list[int], params: SamplingParams, streamed: bool, chat: Chat | None
+        self, text: str | None, tokens: list[int], params: SamplingParams, streamed: bool, turn: Turn
     ) -> Answer:
         self._check_range(params.logit_bias or (), "logit_bias")
-        samples, is_chat, room = range(params.n), chat is not None, self.context - len(tokens)
-        structured = params.json_schema is not None or params.regex is not None
-        replies, constraints = [], []
-        if self.tokenizer or params.stop:
-            tokenizer = self.tokenizer_for("A stop string")
-            stops = {name: getattr(params, name) for name in ("stop", "min_tokens", "include_stop_str_in_output")}
-            replies = [Reply(tokenizer, tokens, is_chat=is_chat, structured=structured, **stops) for _ in samples]
-        if structured:
-            schema = None if params.json_schema is None else str(params.json_schema)
-            constraints = [
-                self._constraints.new(tokens, is_chat=is_chat, json_schema=schema, regex=params.regex) for _ in samples
-            ]
+        if self._suppressed:
+            params = replace(params, logit_bias={**(params.logit_bias or {}), **self._suppressed})
+        samples, room = range(params.n), self.context - len(tokens)
+        replies = [self._reply(tokens, turn, params) for _ in samples] if self.tokenizer or params.stop else []
+        has_rules = _grammar_of(params) or (turn.tools and (turn.tools.required or turn.tools.strict))
+        is_constrained = has_rules or params.thinking_token_budget is not None
+        # In a chat, the first end-of-turn token ends the system message.
+        turn_ends = (place for place, token in enumerate(tokens) if token in self.eos_ids)
         request = Request(
             tokens,
             new_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
             params=params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
             stop_tokens={*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)},
-            constraints=constraints,
+            constraints=[self._constraint(tokens, turn, params) for _ in samples] if is_constrained else [],
             incremental=streamed or bool(params.stop),
-            # In a chat, the first end-of-turn token ends the system message.
-            shared_prefix=next((place for place, token in enumerate(tokens) if token in self.eos_ids), 0)
-            if chat
-            else 0,
+            shared_prefix=next(turn_ends, 0) if turn.is_chat else 0,
         )
         return Answer(request, text, replies)
 
+    def _reply(self, tokens: list[int], turn: Turn, params: SamplingParams) -> Reply:
+        grammar = _grammar_of(params)
+        may_be_cut = grammar and (params.stop or params.stop_token_ids)
+        return Reply(
+            self.tokenizer_for("A stop string"),
+            tokens,
+            turn,
+            stop=params.stop,
+            min_tokens=params.min_tokens,
+            include_stop_str_in_output=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+            structured=bool(grammar),
+            fits=self._constraints.checker(**grammar) if may_be_cut else None,
+        )
+
+    def _constraint(self, tokens: list[int], turn: Turn, params: SamplingParams) -> Constraint:
+        budget = params.thinking_token_budget
+        return self._constraints.new(tokens, turn, thinking_token_budget=budget, **_grammar_of(params))
+
     @cached_property
     def _constraints(self) -> Constraints:
-        return Constraints(self.tokenizer_for("A json_schema or regex"), self.vocab_size, self.eos_ids)
+        tokenizer = self.tokenizer_for("A json_schema, regex, choice or thinking_token_budget")
+        return Constraints(tokenizer, self.vocab_size, self.eos_ids)
 
     def _special_id(self, name: str) -> int | None:
         return self.tokenizer.token_id(self.tokenizer.special_tokens.get(name)) if self.tokenizer else None
+
+
+def _grammar_of(params: SamplingParams) -> dict[str, Any]:
+    return {name: value for name in GRAMMARS if (value := getattr(params, name)) is not None}
+
+
+def _suppressed_ids(checkpoint: Checkpoint) -> list[int]:
+    ids = checkpoint.json("generation_config.json").get("suppress_tokens") or []
+    if not isinstance(ids, list) or not all(map(is_integer, ids)):
+        raise CheckpointError(f"{checkpoint.name}: suppress_tokens is {reprlib.repr(ids)}; expected token ids")
+    return [token for token in ids if 0 <= token < checkpoint.description.vocab_size]
 
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Iterable[int]:

@@ -11,11 +11,12 @@ from mirgemm.completion import Completion
 from mirgemm.devices import explaining_memory
 from mirgemm.driver import Driver, Params
 from mirgemm.engine.request import Request
-from mirgemm.frontend import Chat, Prompt
+from mirgemm.frontend import Prompt
 from mirgemm.progress import Progress
 from mirgemm.sampling_params import SamplingParams
 from mirgemm.session import Session
 from mirgemm.spellings import also_spelled
+from mirgemm.text.chat import Chat
 from mirgemm.text.messages import Conversation
 
 
@@ -62,6 +63,8 @@ class LLM(Driver):
         answer = self._prepare_stream(prompt, params, Chat(tools, chat_template_kwargs, **chat))
         if answer.request.params.n > 1:
             raise ValueError("A stream of text has one sample, so n must be 1. A session's deltas have an index.")
+        if chat.get("tool_choice") not in (None, "none"):
+            raise ValueError("A stream of text has no place for the calls of a tool_choice. A session's deltas have.")
         return self._pieces(answer)
 
     def session(self) -> Session:

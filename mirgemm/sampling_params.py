@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]
 
+GRAMMARS = "json_schema", "regex", "choice"
 MAX_SAMPLES = 16_384
 _LARGEST_BIAS = 1e30
 
@@ -21,7 +22,7 @@ _LARGEST_BIAS = 1e30
 class SamplingParams:
     """One request's policy.
 
-    The order is: processors, biases, schema or regex, penalties, temperature, top-k, top-p, min-p. Tokens that tie at a
+    The order is: processors, biases, grammar, penalties, temperature, top-k, top-p, min-p. Tokens that tie at a
     boundary are all kept. Logprobs are those of the model's own distribution, before any of this.
     """
 
@@ -46,9 +47,12 @@ class SamplingParams:
     min_tokens: int = 0  # before which no stop token is drawn, and no stop string counts
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)  # -inf rules a token out
     include_stop_str_in_output: bool = False
+    choice: Sequence[str] | None = None  # the answer is one of these
+    thinking_token_budget: int | None = None  # after so many tokens of reasoning, the model must answer
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
-        for name in ("max_tokens", "logprobs", "prompt_logprobs"):
+        for name in ("max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget"):
             if getattr(self, name) is not None:
                 self._number(name, int, "None or an integer of 0 or more", lambda value: value >= 0)
         if self.seed is not None:
@@ -64,7 +68,7 @@ class SamplingParams:
         self._items("stop_token_ids", "token ids", lambda item: is_integer(item) and item >= 0)
         self._items("logits_processors", "callables", callable)
         self._keep("stop_token_ids", tuple(map(int, self.stop_token_ids)))
-        for name in ("ignore_eos", "include_stop_str_in_output"):
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
             if not isinstance(getattr(self, name), bool):
                 raise self._refusal(name, "True or False")
         self._number("n", int, f"an integer from 1 to {MAX_SAMPLES}", lambda value: 1 <= value <= MAX_SAMPLES)
@@ -109,10 +113,16 @@ class SamplingParams:
     def _check_structure(self) -> None:
         if self.regex is not None and not isinstance(self.regex, str):
             raise self._refusal("regex", "None or a string")
+        if len(given := [name for name in GRAMMARS if getattr(self, name) is not None]) > 1:
+            raise ValueError(f"Give {given[0]} or {given[1]}, not both.")
+        if self.choice is not None:
+            if isinstance(self.choice, str):
+                raise self._refusal("choice", "a list of strings")
+            self._items("choice", "strings", lambda item: isinstance(item, str))
+            if not self.choice:
+                raise self._refusal("choice", "a list of one string or more")
         if self.json_schema is None:
             return
-        if self.regex is not None:
-            raise ValueError("Give json_schema or regex, not both.")
         try:
             schema = json.loads(self.json_schema) if isinstance(self.json_schema, str) else self.json_schema
             self._keep("json_schema", json.dumps({**schema}))

@@ -7,8 +7,9 @@ from typing import Any, Self
 from mirgemm.answer import Answer, OpenAnswers
 from mirgemm.driver import Driver
 from mirgemm.engine.request import Update
-from mirgemm.frontend import Chat, Prompt
+from mirgemm.frontend import Prompt
 from mirgemm.sampling_params import SamplingParams
+from mirgemm.text.chat import Chat
 from mirgemm.text.messages import Conversation
 
 

@@ -132,6 +132,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--prompt", type=positive_integer, default=3000, metavar="N", help="its tokens (default: 3000)")
     add("--batch", type=positive_integer, default=256, metavar="N", help="the largest (default: 256)")
 
+    serve = command("serve", "time chats through `mirgemm serve`, beside the same offline", _run_of("serving.command"))
+    add = serve.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--requests", type=positive_integer, default=1000, metavar="N", help="default: 1000")
+    add("--streams", type=positive_integer, default=256, metavar="N", help="at once (default: 256)")
+    add("--shrink", type=positive_integer, default=1, metavar="N", help="divide every length by N, to try it on a CPU")
+
     add = command("perplexity", "what each 4-bit format costs a model", _run_of("whole_model.perplexity")).add_argument
     add("model", metavar="MODEL", help="a BF16 checkpoint's folder or hub id")
     add("--text", type=Path, metavar="FILE", help="in UTF-8 (default: the language reference that Python ships)")
@@ -139,7 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--window-tokens", type=positive_integer, default=512, metavar="N", help="default: 512")
     add("--device", default="auto", help="cuda, cuda:N or cpu (default: the GPU if there is one)")
 
-    for each in model, startup:
+    for each in model, startup, serve:
         each.add_argument("--plans", type=Path, metavar="DIR", help="a bundle from `mirgemm precompile`")
     for benchmark in gemm, model:
         benchmark.add_argument("--json", type=Path, metavar="FILE", help="write the results, as they come")
@@ -158,9 +165,9 @@ def _parser() -> argparse.ArgumentParser:
     ncu.set_defaults(eager=True)
     nsys.add_argument("--eager", action="store_true", help="decode without a graph, to see layers' and plans' ranges")
 
-    for each in model, startup, company, ncu, nsys:
+    for each in model, startup, company, serve, ncu, nsys:
         each.add_argument("--layers", type=positive_integer, metavar="N", help="of a model with random weights")
-    for each in gemm, model, startup, company, ncu, nsys:
+    for each in gemm, model, startup, company, serve, ncu, nsys:
         each.add_argument("--deterministic", action="store_true", help="use the kernels of deterministic=True")
         each.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try the command out")
 

@@ -12,6 +12,7 @@ from mirgemm.model.errors import CheckpointError
 
 _COMMANDS = {
     "generate": "answer prompts, or a file of them",
+    "serve": "answer OpenAI's API over HTTP",
     "check": "tell, with no GPU, whether a model loads, in how much memory and on which plans",
     "quantize": "write a BF16 checkpoint in 4 bits",
     "precompile": "build, with no GPU, a bundle of all the binaries that a model needs",

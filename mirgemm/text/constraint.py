@@ -3,17 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from mirgemm.extras import require
+from mirgemm.text.chat import PLAIN, Turn
 from mirgemm.text.schema import MAX_SCHEMA_CHARACTERS, json_rule, unwrapped
 from mirgemm.text.sections import Section, Splitter, splitter_for
 from mirgemm.text.tokenizer import Tokenizer
-from mirgemm.text.tools.choice import ToolUse
 
 MAX_REGEX_CHARACTERS = 65_536
 MAX_GRAMMAR_CHARACTERS = 4 * MAX_SCHEMA_CHARACTERS  # of all of a request's schemas or choices
@@ -33,20 +33,19 @@ class Constraints:
     def new(
         self,
         prompt: Sequence[int],
+        turn: Turn = PLAIN,
         *,
-        is_chat: bool = False,
         json_schema: str | None = None,
         regex: str | None = None,
         choice: Sequence[str] | None = None,
-        tools: ToolUse | None = None,
         thinking_token_budget: int | None = None,
-        continued: int = 0,
     ) -> "Constraint":
         """A required call takes the answer's place. Under "auto", a reply with a grammar may make calls instead."""
+        tools = turn.tools
         required = bool(tools and tools.required)
         subject, answer = ("", None) if required else _answer_rule(json_schema, regex, choice)
-        splitter = splitter_for(self.tokenizer) if is_chat or not answer else Splitter()
-        splitter.follow(prompt, continued)
+        splitter = splitter_for(self.tokenizer) if turn.is_chat or not answer else Splitter()
+        splitter.follow(prompt, turn.continued)
         if tools and tools.strict and not answer:
             answer = tools.prose_rule()
         splitter.keeps_layout = bool(answer or required)
@@ -59,11 +58,13 @@ class Constraints:
         to_answer = not matcher and not (tools and tools.schemas)
         return Constraint(self, splitter, matcher, subject, thinking_token_budget, to_answer)
 
-    def fits(self, text: str, json_schema: str | None, regex: str | None, choice: Sequence[str] | None) -> bool:
-        """Whether the grammar allows an answer to end after this text."""
+    def checker(
+        self, json_schema: str | None = None, regex: str | None = None, choice: Sequence[str] | None = None
+    ) -> Callable[[str], bool]:
+        """Tells, once, whether the grammar allows an answer to end after a text."""
         subject, answer = _answer_rule(json_schema, regex, choice)
-        matcher = self._matcher(subject, f"start: {answer}")
-        return bool(matcher.consume_tokens(self.vocabulary.greedy_tokenize(text)) and matcher.is_accepting())
+        matcher, tokens_of = self._matcher(subject, f"start: {answer}"), self.vocabulary.greedy_tokenize
+        return lambda text: bool(matcher.consume_tokens(tokens_of(text)) and matcher.is_accepting())
 
     @cached_property
     def vocabulary(self) -> Any:

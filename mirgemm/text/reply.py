@@ -7,17 +7,17 @@ Every token takes this way by itself, so the result is the same however the toke
 """
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import NamedTuple
 
+from mirgemm.text.chat import PLAIN, Turn
 from mirgemm.text.detokenizer import Detokenizer
 from mirgemm.text.sections import Section, Splitter, splitter_for
 from mirgemm.text.sections.splitter import Spans
 from mirgemm.text.stops import Stops
 from mirgemm.text.tokenizer import Tokenizer
-from mirgemm.text.tools.choice import ToolUse
 from mirgemm.text.tools.format import Call
 from mirgemm.text.tools.scanner import CallScanner
 
@@ -33,34 +33,36 @@ class Piece(NamedTuple):
     text: str = ""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    reasoning_tokens: int = 0
 
 
 class Reply:
     """What has been given out is never taken back: no half of a character, of a stop string or of a call.
 
-    `continued` is how many of the prompt's last tokens are the reply's own beginning. `structured` says that a grammar
-    has chosen every character of the answer, so that none is layout.
+    `structured` says that a grammar has chosen every character of the answer, so that none is layout. `fits` says
+    whether that grammar allows a text which a stop has cut.
     """
 
     def __init__(
         self,
         tokenizer: Tokenizer,
         prompt: Sequence[int],
+        turn: Turn = PLAIN,
         *,
-        is_chat: bool = False,
         stop: Sequence[str] = (),
         min_tokens: int = 0,
         include_stop_str_in_output: bool = False,
         skip_special_tokens: bool = True,
-        tools: ToolUse | None = None,
-        continued: int = 0,
         structured: bool = False,
+        fits: Callable[[str], bool] | None = None,
     ) -> None:
+        is_chat, tools, continued = turn.is_chat, turn.tools, turn.continued
         self.token_count = 0  # up to the one that completed a stop string
-        self.reasoning_token_count = 0
+        self.num_reasoning_tokens = 0
         self.stop_string: str | None = None
         self.tool_calls: list[ToolCall] = []
-        self._prompt, self._min_tokens = prompt, min_tokens
+        self._prompt, self._min_tokens, self._fits = prompt, min_tokens, fits
+        self._needs_call = bool(tools and tools.required)
 
         spellings = tokenizer.specials
         if skip_special_tokens:
@@ -82,7 +84,7 @@ class Reply:
 
         self._texts: list[str] = []
         self._thoughts: list[str] = []
-        self._given = 0, 0, 0  # of the texts, thoughts and calls
+        self._given = 0, 0, 0, 0  # of the texts, thoughts, calls and tokens of reasoning
         self._spaces: list[str] = []  # after the reasoning so far, and dropped if it ends there
         self._message: list[str] = []  # to a tool
         self._has_answer = self._between_answers = False
@@ -95,6 +97,10 @@ class Reply:
     def reasoning(self) -> str | None:
         return "".join(self._thoughts) or None
 
+    def is_valid(self) -> bool:
+        """For a reply that a stop string or token has ended, perhaps before its grammar would have."""
+        return bool(self.tool_calls) or (not self._needs_call and (self._fits is None or self._fits(self.text)))
+
     def add(self, token_ids: Iterable[int]) -> Piece:
         splitter, detokenizer = self._splitter, self._detokenizer
         for token in token_ids:
@@ -106,7 +112,7 @@ class Reply:
                 self._route(splitter.mark(token))
                 detokenizer.at_start = not splitter.keeps_layout
             else:
-                self.reasoning_token_count += splitter.section is Section.REASONING
+                self.num_reasoning_tokens += splitter.section is Section.REASONING
                 self._route(splitter.text(detokenizer.read(token)))
         return self._news()
 
@@ -188,8 +194,7 @@ class Reply:
         return self._stops.shown(text) if self._stops else text
 
     def _news(self) -> Piece:
-        (texts, thoughts, calls), self._given = (
-            self._given,
-            (len(self._texts), len(self._thoughts), len(self.tool_calls)),
-        )
-        return Piece("".join(self._texts[texts:]), "".join(self._thoughts[thoughts:]), tuple(self.tool_calls[calls:]))
+        texts, thoughts, calls, tokens = self._given
+        self._given = len(self._texts), len(self._thoughts), len(self.tool_calls), self.num_reasoning_tokens
+        text, reasoning = "".join(self._texts[texts:]), "".join(self._thoughts[thoughts:])
+        return Piece(text, reasoning, tuple(self.tool_calls[calls:]), self.num_reasoning_tokens - tokens)

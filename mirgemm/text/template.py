@@ -12,8 +12,6 @@ from mirgemm.model.checkpoint import Checkpoint, CheckpointError
 from mirgemm.text import sandbox
 from mirgemm.text.messages import Conversation, Message, normalized_messages, normalized_tools
 
-__all__ = ["ChatTemplate", "Conversation"]
-
 # A label is added to a message to see where, and whether, the template prints it. No template changes these letters.
 _LABEL = "qzlabel{}zq"
 _LABELS = re.compile(_LABEL.format(r"(\w+?)"))
@@ -64,7 +62,7 @@ class ChatTemplate:
 
         A template that does not print the tools is an error with `needs_tools`, and otherwise a warning.
         """
-        tools = normalized_tools(variables.get("tools", tools))
+        tools = normalized_tools(tools)
         source, continues = self.source(bool(tools)), bool(variables.get("continue_final_message"))
         if continues and variables.get("add_generation_prompt"):
             raise ValueError("Give continue_final_message or add_generation_prompt, not both.")

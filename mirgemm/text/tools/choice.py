@@ -16,7 +16,7 @@ from mirgemm.text.tools.format import JSON_STRING, Schemas, ToolFormat
 ToolChoice = str | Mapping[str, Any] | None
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,7 @@ class ToolUse:
         format, spell = self.format, partial(self._spelled, tokenizer)
         lines = ["call: " + " | ".join(f"call{index}" for index in range(len(self.schemas)))]
         for index, (name, given) in enumerate(self.schemas.items()):
-            schema = {**(given or _NO_ARGUMENTS), "type": "object"}
-            if self.strict and name not in self.strict:
-                schema = {"type": "object"}
+            schema = {"type": "object"} if self.strict and name not in self.strict else _closed(given)
             arguments = json_rule(schema, f"The schema of {name} in tools")
             if format.notation and (fields := flat_fields(schema)):
                 lines += format.notation(f"flat{index}", fields, spell)
@@ -81,6 +79,15 @@ class ToolUse:
         tokens = {mark: token for mark in marks if (token := tokenizer.token_id(mark)) in tokenizer.added}
         parts = filter(None, re.split(f"({'|'.join([*map(re.escape, marks), JSON_STRING])})", text))
         return " ".join(f"<[{tokens[part]}]>" if part in tokens else json.dumps(part) for part in parts)
+
+
+def _closed(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A schema that lists its properties allows others too, unless it says otherwise. A function takes no others."""
+    properties, required = schema.get("properties", None if schema else {}), schema.get("required", [])
+    is_listed = isinstance(properties, Mapping) and isinstance(required, list) and schema.keys() <= _PLAIN_KEYWORDS
+    if is_listed and all(isinstance(name, str) and name in properties for name in required):
+        return {**schema, "type": "object", "additionalProperties": False}
+    return {**schema, "type": "object"}
 
 
 def _name_and_schema(tool: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:

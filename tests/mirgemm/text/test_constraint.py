@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from chat_support import EOS, FAMILIES, HARMONY, THINK, TOOLS, WEATHER, byte_level, calls_of, tool_use
 
+from mirgemm.text.chat import Turn
 from mirgemm.text.constraint import Constraints
 from mirgemm.text.reply import Reply
 
@@ -16,12 +17,12 @@ pytest.importorskip("llguidance")
 jsonschema = pytest.importorskip("jsonschema")
 
 
-def draw(tokenizer, wish="", seed=0, prompt="", limit=400, structured=True, **options):
+def draw(tokenizer, wish="", seed=0, prompt="", limit=400, structured=True, tools=None, **options):
     """The reply of a model that says `wish` where it may, and whether it stopped."""
     wish, prompt, chance = tokenizer.encode(wish), tokenizer.encode(prompt), random.Random(seed)
     size = tokenizer.backend.get_vocab_size()
-    constraint = Constraints(tokenizer, size, {EOS}).new(prompt, is_chat=True, **options)
-    reply = Reply(tokenizer, prompt, is_chat=True, structured=structured, tools=options.get("tools"))
+    constraint = Constraints(tokenizer, size, {EOS}).new(prompt, Turn(True, tools), **options)
+    reply = Reply(tokenizer, prompt, Turn(True, tools), structured=structured)
     for step in range(limit):
         allowed = range(size)
         if constraint.active:
@@ -144,11 +145,6 @@ def nested(depth):
 def test_a_schema_past_a_limit_is_refused(schema, message):
     with pytest.raises(ValueError, match=f"json_schema.*{message}"):
         draw(byte_level(), json_schema=json.dumps(schema))
-
-
-def test_whether_a_text_that_was_cut_fits():
-    constraints = Constraints(byte_level(), 257, {EOS})
-    assert [constraints.fits(text, None, "é+b?", None) for text in ("", "é", "éb", "b")] == [False, True, True, False]
 
 
 @pytest.mark.parametrize(

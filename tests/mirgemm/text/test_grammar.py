@@ -74,3 +74,13 @@ def test_100_sampled_answers_of_a_real_model_validate():
         jsonschema.validate(json.loads(result.text), SCHEMA)
     assert len({result.text for result in results[:100]}) > 20
     assert not any(result.text.startswith('{"name": ') for result in results[100:])
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "reason"),
+    [({"stop": "c"}, "éb", "stop"), ({"stop": "b"}, "é", "length"), ({"stop_token_ids": [ord("b")]}, "é", "length")],
+)
+def test_a_stop_that_cuts_a_grammars_text_short_is_not_called_one(llm, stops, text, reason):
+    pytest.importorskip("llguidance")
+    (result,) = llm.generate("a", saying("ébcd", regex="éb(cd)?", **stops))
+    assert (result.text, result.finish_reason) == (text, reason)

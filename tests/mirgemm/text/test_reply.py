@@ -7,6 +7,7 @@ from chat_support import FAMILIES, GEMMA, HARMONY, THINK, byte_level, calls_of, 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mirgemm.text.chat import Turn
 from mirgemm.text.reply import Reply
 
 BYTES, PIECES = byte_level(special=["<|turn|>"]), sentencepiece()
@@ -26,7 +27,7 @@ def stream(tokenizer, tokens, prompt="", **options):
 
 
 def chat(family, reply, choice="auto", **options):
-    return stream(FAMILIES[family][0], reply, is_chat=True, tools=tool_use(family, choice), **options)[0]
+    return stream(FAMILIES[family][0], reply, turn=Turn(True, tool_use(family, choice)), **options)[0]
 
 
 @given(st.text("ab é🙂", max_size=30), st.text("ab é🙂", min_size=1, max_size=3), st.booleans())
@@ -70,9 +71,11 @@ def test_characters_that_are_cut_or_broken(tokenizer):
 def test_sentencepiece_drops_only_the_first_space_of_a_chat():
     ids = list(map(PIECES.token_id, ["▁two", "</s>", "▁one", "▁", "<0xC3>", "<0xA9>"]))
     assert (
-        stream(PIECES, ids, "a")[0].text == stream(PIECES, ids, is_chat=True, structured=True)[0].text == " two one é"
+        stream(PIECES, ids, "a")[0].text
+        == stream(PIECES, ids, turn=Turn(True), structured=True)[0].text
+        == " two one é"
     )
-    assert stream(PIECES, ids, is_chat=True)[0].text == PIECES.decode(ids) == "two one é"
+    assert stream(PIECES, ids, turn=Turn(True))[0].text == PIECES.decode(ids) == "two one é"
 
 
 ANALYSIS, START = "<|channel|>analysis<|message|>so. STOP", "<|start|>assistant"
@@ -107,16 +110,16 @@ ANALYSIS, START = "<|channel|>analysis<|message|>so. STOP", "<|start|>assistant"
 )
 def test_reasoning_is_kept_apart(marks, prompt, said, reasoning, text):
     tokenizer = byte_level(added=marks) if marks == THINK else byte_level(special=marks)
-    reply, _ = stream(tokenizer, said, prompt, is_chat=True, stop=["STOP"])
+    reply, _ = stream(tokenizer, said, prompt, turn=Turn(True), stop=["STOP"])
     assert (reply.reasoning, reply.text) == (reasoning, text)
 
 
 def test_a_plain_prompt_has_no_reasoning_and_a_continued_message_goes_on():
     tokenizer = byte_level(added=THINK)
     assert stream(tokenizer, "<think>a</think>b")[0].text == "<think>a</think>b"
-    reply, _ = stream(tokenizer, "a</think>b", "<think>well, let me see", is_chat=True, continued=17)
+    reply, _ = stream(tokenizer, "a</think>b", "<think>well, let me see", turn=Turn(True, continued=17))
     assert (reply.reasoning, reply.text) == ("a", "b")
-    assert stream(tokenizer, "\n- b", "- a", is_chat=True, continued=3)[0].text == "\n- b"
+    assert stream(tokenizer, "\n- b", "- a", turn=Turn(True, continued=3))[0].text == "\n- b"
 
 
 AWKWARD = ["a", "é", " ", "\n", '"', "\\", "{", "}", ",b:", "7", "null", "<tool_call>", "</tool_call>", "[TOOL_CALLS]"]

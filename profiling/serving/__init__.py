@@ -1,0 +1,1 @@
+"""The load generator: traffic through `mirgemm serve`, beside the same traffic offline."""
