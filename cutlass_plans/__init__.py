@@ -7,7 +7,8 @@ from .errors import PlanError
 
 if TYPE_CHECKING:
     from .gemm.multiply import matmul
-    from .gemm.plan import Plan, make_plan
+    from .gemm.plan import Plan
+    from .gemm.planning import make_plan
     from .gemm.selection import Card, Choice, candidates
     from .gemm.shapes import Shape, precompile
     from .gemm.spec import Spec
@@ -23,7 +24,8 @@ _HOMES = {
     "runtime.store": ("using_bundle",),
     "weights.encoding": ("Gate",),
     "weights.packing": ("PackedWeight", "pack", "pack_gated", "stack_experts"),
-    "gemm.plan": ("Plan", "make_plan"),
+    "gemm.plan": ("Plan",),
+    "gemm.planning": ("make_plan",),
     "gemm.multiply": ("matmul",),
     "weights.quantization": ("quantize",),
     "gemm.selection": ("Card", "Choice", "candidates"),

@@ -1,13 +1,19 @@
 """Every binary that an `LLM` can reach: what start-up loads, what `precompile` builds, and what `check` looks for."""
 
-from cutlass_plans.runtime import Kernel
+from cutlass_plans import Card
+from cutlass_plans.runtime import CudaKernel, Kernel, TritonKernel
+from cutlass_plans.runtime.trial import Failure, put_on_trial
+from mirgemm.engine.kernels import trial as engine_trial
 from mirgemm.engine.kernels.blocks import BLOCK, MOST_BLOCKS, SUMMARIZE
 from mirgemm.engine.kernels.draw import PICK
 from mirgemm.engine.kernels.edits import BIAS, MASK, PENALIZE
 from mirgemm.engine.kernels.filters import FIND_CUTOFF
 from mirgemm.engine.kernels.score import RANK
 from mirgemm.engine.kernels.unpack import UNPACK
+from mirgemm.model import trial as model_trial
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError
+from mirgemm.model.decoder import Decoder
+from mirgemm.model.kernels.comparison import Mismatch, compared
 from mirgemm.model.loading import Options, resolve
 from mirgemm.model.spec import ModelSpec
 
@@ -24,6 +30,24 @@ def kernels_of(spec: ModelSpec, arch: str) -> list[Kernel]:
     if (vocab_size := spec.checkpoint.description.vocab_size) > BLOCK * MOST_BLOCKS:
         raise CheckpointError(f"config.json: vocab_size is {vocab_size}; expected at most {BLOCK * MOST_BLOCKS}")
     return list(dict.fromkeys([*spec.kernels, *engine_kernels(arch)]))
+
+
+def try_operations(kernels: list[Kernel], decoder: Decoder) -> None:
+    """Raises a PlanError if a kernel of the model or the engine is wrong on this GPU. GEMMs have their own trial."""
+    ours = [kernel for kernel in kernels if isinstance(kernel, TritonKernel | CudaKernel)]
+
+    def check(_: list[Kernel]) -> Failure | None:
+        try:
+            with compared():
+                model_trial.exercise(decoder, Card.of(decoder.device).multiprocessors)
+                engine_trial.exercise(decoder.device)
+        except Mismatch as mismatch:
+            operation = mismatch.operation
+            suspects: list[Kernel] = [each for each in ours if isinstance(each, TritonKernel) == operation.is_triton]
+            return Failure(f"The kernel of {operation.kernel.__name__}", suspects, str(mismatch))
+        return None
+
+    put_on_trial(ours, decoder.device.index, check)
 
 
 def precompile_flags(options: Options, revision: str | None = None) -> list[str]:

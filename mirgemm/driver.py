@@ -6,17 +6,19 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from cutlass_plans.gemm import try_gemms
 from cutlass_plans.runtime import Kernel, active_bundle, using_bundle, warn_if_never_run
 from cutlass_plans.runtime.launch import device_arch, preload
 from mirgemm import spellings
 from mirgemm.answer import Answer
-from mirgemm.binaries import kernels_of, precompile_flags
+from mirgemm.binaries import kernels_of, precompile_flags, try_operations
 from mirgemm.devices import choose_device, explaining_memory
 from mirgemm.engine.capacity import Limits, size_capacity
 from mirgemm.engine.core import Core
@@ -72,12 +74,14 @@ class Driver:
 
         with binaries(), _plain_torch(self.device):
             spec = resolve(checkpoint, options, arch)
-            compiled = _start_preloading(kernels_of(spec, arch) if arch else [])
+            kernels = kernels_of(spec, arch) if arch else []
+            compiled = _start_preloading(kernels, self.device)
             self._frontend = Frontend(checkpoint, seed)
             decoder = load(spec, self.device)
             # The process's peak so far, before the KV cache takes the rest.
             self.peak_loading_bytes = torch.cuda.max_memory_allocated(self.device) if arch else None
             compiled()
+            try_operations(kernels, decoder)
             groups = decoder.page_groups
             capacity = size_capacity(limits, decoder.description, groups, decoder.weight_bytes, self.device)
             with explaining_memory(self.device, "the KV cache", "Lower kv_cache_tokens or gpu_memory_utilization."):
@@ -168,13 +172,17 @@ def _launching(device: torch.device, binaries: Callable[[], Any]) -> Iterator[No
         yield
 
 
-def _start_preloading(kernels: list[Kernel]) -> Callable[[], None]:
-    """Returns what waits for the binaries. Compilers work beside the loading; a bundle's faults come before it."""
-    if active_bundle():
+def _start_preloading(kernels: list[Kernel], device: torch.device) -> Callable[[], None]:
+    """Returns what waits for the binaries. They are compiled, and GEMMs are tried, while the weights load."""
+
+    def prepare() -> None:
         preload(kernels)
-        return lambda: None
+        try_gemms(kernels, device.index)
+
+    if active_bundle():
+        preload(kernels)  # a bundle that is damaged should not cost the time of loading
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(preload, kernels)
+    future = pool.submit(copy_context().run, prepare)
     pool.shutdown(wait=False)
     return future.result
 

@@ -16,9 +16,10 @@ from mirgemm.model.errors import CheckpointError
 from mirgemm.profiling import workloads
 from mirgemm.profiling.compare import compare
 from mirgemm.profiling.errors import ProfilingError
+from mirgemm.profiling.gemm.published import DENSE, parse_shapes
 from mirgemm.profiling.nsight import compute, systems
 from mirgemm.profiling.results import Results
-from mirgemm.profiling.workloads import GEMM_FORMATS, LLAMA_SHAPES, PEERS, PRESETS, Shape, Workload
+from mirgemm.profiling.workloads import GEMM_FORMATS, LLAMA_SHAPES, PEERS, PRESETS, Workload
 
 Value = TypeVar("Value")
 
@@ -99,8 +100,8 @@ def _parser() -> argparse.ArgumentParser:
 
     gemm = command("gemm", "time single products beside cuBLAS and Humming", _run_of("gemm.command"))
     add = gemm.add_argument
-    add("shapes", nargs="*", type=_parsed(Shape.parse), default=LLAMA_SHAPES, metavar="NxK",
-        help="default: Llama-3.1-8B's")  # fmt: skip
+    add("shapes", nargs="*", type=_parsed(parse_shapes), default=[LLAMA_SHAPES], metavar="NxK",
+        help=f"or a model, for its projections: {', '.join(DENSE)} (default: llama-3.1-8b)")  # fmt: skip
     add("--formats", nargs="+", type=str.lower, choices=GEMM_FORMATS, default=["nvfp4", "bf16"],
         help="default: nvfp4 bf16")  # fmt: skip
     _add_tokens(gemm, [1, 16, 64, 256, 1024, 4096])
@@ -111,6 +112,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--fusions", action="store_true", help="also time the QKV pack and SwiGLU against their products one by one")
     add("--host", action="store_true", help="also time the host's share of an eager call against F.linear's")
     add("--repeats", type=positive_integer, default=9, metavar="N", help="replays of a graph at most (default: 9)")
+
+    add = command("sweep", "time the tiles on published models' GEMMs, for fit", _run_of("gemm.sweep")).add_argument
+    add("timings", type=Path, metavar="TIMINGS.jsonl", help="the file to write")
+    add("--within", type=_at_least(1), default=1.25, metavar="FACTOR",
+        help="time the tiles that are predicted to take at most FACTOR times the best (default: 1.25)")  # fmt: skip
+    add("--device", default="cuda", help="cuda or cuda:N")
+
+    add = command("fit", "fit selection's cost model to a sweep; needs no GPU", _run_of("gemm.fit")).add_argument
+    add("timings", nargs="+", type=Path, metavar="TIMINGS.jsonl", help="from sweep")
+    add("--out", type=Path, metavar="FILE", help="write the constants, as in cutlass_plans/gemm/costs.json")
 
     model = command("model", "time a whole model's decode and prefill", _run_of("whole_model.command"))
     add, standard = model.add_argument, ["decode:1", "decode:8", "decode:64", "prefill"]

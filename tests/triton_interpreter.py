@@ -16,7 +16,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from cutlass_plans.runtime import TritonFunction
-from mirgemm.model.kernels.dispatch import Operation
+from mirgemm.model.kernels.dispatch import Operation, interceptor
 
 _builder = interpreter.interpreter_builder
 _cast, _binary, _patch_tensor = _builder.cast_impl, _builder.binary_op, interpreter._patch_lang_tensor
@@ -30,6 +30,8 @@ def interpreted():
 
 
 def _call_kernel(operation, *arguments, **keywords):
+    if intercept := interceptor.get():
+        return intercept(operation, arguments, keywords)
     launches = operation.is_triton or arguments[0].is_cuda
     return (operation.kernel if launches else operation.reference)(*arguments, **keywords)
 

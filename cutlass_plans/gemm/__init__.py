@@ -1,9 +1,13 @@
 """GEMMs as plans: a spec, the kernel that is selected for it, and its launch."""
 
+from .cost import COSTS, Costs, TileCost, tile_key
 from .multiply import gemm_kernels, matmul
+from .plan import build_plan
 from .reference import apply_gate
 from .selection import Card, candidates
 from .self_test import selftest
 from .spec import Input, QuantizedInput, Spec
 from .stock.block_scaled import fits_fp4_cores
 from .stock.kernel import StockKernel
+from .tiles import Tile
+from .trial import try_gemms

@@ -85,6 +85,7 @@ def emit(operation: MixedInputGemmOperation) -> str:
         "PERSISTENT": int(tile.persistent),
         "BUFFERS": tile.buffers,
         "PACED": int(tile.paced),
+        "STREAM_K": int(tile.stream_k),
         "FOLDS": int(tile.folds),
         "PRODUCER_REGISTERS": tile.traded_registers[0],
         "CONSUMER_REGISTERS": tile.traded_registers[1],

@@ -7,7 +7,7 @@ from ..runtime.kernel import Kernel
 from ..weights.encoding import Encoding, round_up
 from ..weights.packing import Form, PackedWeight
 from .kernel import GemmKernel
-from .plan import plan_on
+from .planning import plan_on
 from .reference import reference_matmul
 from .spec import Input, QuantizedInput, Spec, check_formats, check_operands
 from .stock import block_scaled

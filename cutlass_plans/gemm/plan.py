@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..runtime import tracing
 from ..weights.packing import PackedWeight
-from .selection import Card, Choice, candidates
+from .selection import Card, Choice
 from .spec import Input, Spec, check_operands
 from .stock.epilogue import SeparateEpilogue
 from .stock.launch import StockLaunch
@@ -25,9 +23,10 @@ class Plan:
     spec: Spec
     choice: Choice
     device: torch.device
-    _launch: Callable[[Any, PackedWeight, Tensor, Tensor | None, bool], None] = field(repr=False)
+    _launch: Callable[..., None] = field(repr=False)
     _epilogue: SeparateEpilogue | None = field(default=None, repr=False)
-    workspace_bytes: int = 0  # that `execute` must be lent. Plans with BF16 inputs need none.
+    workspace_bytes: int = 0  # that `execute` should be lent
+    _without_workspace: "Plan | None" = field(default=None, repr=False)
 
     def execute(
         self,
@@ -42,43 +41,44 @@ class Plan:
 
         Rows of `x` start on 16 bytes, and so do those of `out` if N is a multiple of 8. Expert e has the tokens from
         `offsets[e]` to `offsets[e + 1]`. With `dependent` the launch uses PDL, and reads the weight before earlier
-        kernels have finished. `workspace` is a uint8 tensor of at least `workspace_bytes`.
+        kernels have finished. `workspace` is a uint8 tensor of at least `workspace_bytes`, with any contents. Lent
+        none, a plan with BF16 inputs runs the best choice that needs none.
         """
         spec = self.spec
         if weight.form != spec.form or weight.device != self.device:
             raise ValueError(f"the weight is {weight.form} on {weight.device}; expected {spec.form} on {self.device}")
         check_operands(spec, x, out, offsets, self.device)
+        if workspace is None and self._without_workspace:
+            return self._without_workspace.execute(x, weight, out, offsets, dependent)
         with tracing.span(spec):
-            if self._epilogue is None:
+            if not self.workspace_bytes:
                 self._launch(x, weight, out, offsets, dependent)
+            elif self._epilogue is None:
+                self._launch(x, weight, out, offsets, dependent, self._checked(workspace).data_ptr())
             else:
-                sums = self._epilogue.sums_in(workspace, self.device)
+                sums = self._epilogue.sums_in(self._checked(workspace))
                 self._launch(x, weight, sums, offsets, dependent)
                 self._epilogue(sums, out)
         return out
 
+    def _checked(self, workspace: Tensor | None) -> Tensor:
+        size, device = self.workspace_bytes, self.device
+        if (
+            workspace is not None
+            and (workspace.dtype, workspace.device, workspace.stride()) == (torch.uint8, device, (1,))
+            and len(workspace) >= size
+            and workspace.data_ptr() % 16 == 0
+        ):
+            return workspace
+        raise ValueError(f"this plan needs a workspace: {size} or more uint8 on {device}, that start on 16 bytes")
 
-def make_plan(spec: Spec, device: torch.device | str = "cuda", choice: Choice | None = None) -> Plan:
-    """The plan for `spec`, with the best of its `candidates` or with the given one. Compiles its kernel if need be."""
-    device = torch.device(device)
-    if device.type != "cuda":
-        raise ValueError(f"the device is {device}; a plan needs a CUDA device, but `matmul` runs on the CPU too")
-    return plan_on(spec, torch.cuda.current_device() if device.index is None else device.index, choice)
 
-
-@lru_cache(maxsize=4096)
-def plan_on(spec: Spec, index: int, choice: Choice | None = None) -> Plan:
-    if not 0 < spec.tokens < 1 << 30 or spec.out_dtype not in (torch.bfloat16, torch.float32):
-        found = f"{spec.tokens} tokens of {spec.out_dtype}"
-        raise ValueError(f"the spec has {found}; expected 1 to 2^30, of bfloat16 or float32")
-    possible = candidates(spec, Card.of(index))
-    if not possible:
-        raise ValueError(f"no kernel for {Card.of(index).arch} can run {spec}")
-    if choice is not None and choice not in possible:
-        raise ValueError(f"{choice} cannot run {spec}; expected one of its candidates")
-    choice, device = choice or possible[0], torch.device("cuda", index)
+def build_plan(spec: Spec, choice: Choice, index: int, card: Card | None = None) -> Plan:
+    """Loads the chosen kernel, untried. A persistent grid fills `card`, which is the device's own by default."""
+    device = torch.device("cuda", index)
     if isinstance(choice.tile, Tile):
-        return Plan(spec, choice, device, TileLaunch(spec, choice.tile, choice, index))
+        launch = TileLaunch(spec, choice.tile, choice, index, card or Card.of(index))
+        return Plan(spec, choice, device, launch, None, choice.tile.workspace_bytes(choice.stream_k))
     if not SeparateEpilogue.is_needed(spec):
         return Plan(spec, choice, device, StockLaunch(choice.tile, spec.accumulate, index))
     epilogue = SeparateEpilogue(spec)

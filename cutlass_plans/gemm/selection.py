@@ -1,8 +1,7 @@
 """Chooses a tile, and a split of K, by a model of their cost."""
 
-import math
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -10,21 +9,17 @@ import torch
 from ..runtime.launch import device_arch
 from ..weights.encoding import ceil_div, round_up
 from ..weights.packing import Form
+from .cost import COSTS
 from .spec import Spec, check_formats
 from .stock import bf16, block_scaled
 from .stock.kernel import StockKernel
 from .tiles import HOPPER, Tile, tiles
 
 SPLITS = (1, 2, 3, 4, 6, 8)  # 8 is the largest cluster that every card has
-SEGMENT_UNIT = 4  # steps. Every stage of a deterministic tile divides it.
+_FIXED_SPLIT_UNIT = 4  # K blocks. Every stage of a deterministic tile divides it.
 _FIXED_BLOCKS = 192  # that a deterministic split aims at: enough for an H100, and still one wave of clusters
-_LIKE_STOCK = Tile(256, 128, 1, 2, wgmma=True, blocks=1, persistent=True, buffers=2, pair=2, clocks=(1107, 800))
-
-_LAUNCH_US, _CLOCKS_PER_US, _BYTES_PER_US = 1.7, 1750, 3.1e6
-_SHARED = 2.2  # a block's time beside a second one, over its time alone
-_CROWDING = 0.94  # a grid that starts beside the kernel ahead puts some blocks in twos, though there is room for all
-_STRANDED = 8.2  # for each block of a cluster, the places that are lost as clusters must lie within groups
-_BLEND = 2.2  # the norm that joins the times to multiply and to read: they overlap, but not fully
+_STREAM_K_WAVES = 16  # after more, an idle last wave costs next to nothing
+_LIKE_STOCK = Tile(128, 256, 1, wgmma=True, blocks=1, persistent=True, buffers=2, pair=2)  # and as fast as CUTLASS's
 
 
 class Card(NamedTuple):
@@ -42,12 +37,17 @@ class Card(NamedTuple):
 @dataclass(frozen=True)
 class Choice:
     tile: Tile | StockKernel
-    segment_steps: int  # K is summed in segments of this many steps
-    split: int  # blocks that take a segment each
+    segment_steps: int  # the K blocks of one split of K
+    split: int  # blocks of a cluster, which take one split each
     microseconds: float = field(default=0.0, compare=False)  # predicted
+    stream_k: int = 0  # blocks that share the tiles along K, through a workspace
 
     def __str__(self) -> str:
-        return self.tile.name + (f" split {self.split}" if self.split > 1 else "")
+        return (
+            self.tile.name
+            + f" split {self.split}" * (self.split > 1)
+            + f" stream-K {self.stream_k}" * (self.stream_k > 0)
+        )
 
 
 def candidates(spec: Spec, card: Card) -> list[Choice]:
@@ -59,55 +59,50 @@ def candidates(spec: Spec, card: Card) -> list[Choice]:
             for kernel in block_scaled.gemms(spec.form, card.arch, spec.deterministic)
         ]
     else:
-        found = [
-            Choice(tile, segment, split, predict(spec, card, tile, segment, split))
-            for tile in tiles(spec.form.encoding, card.arch, spec.deterministic)
-            for segment, split in divisions(spec, tile)
-        ]
+        listed = tiles(spec.form.encoding, card.arch, spec.deterministic)
+        found = [choice for tile in listed for choice in choices_of(tile, spec, card)]
     found.sort(key=lambda choice: choice.microseconds)
     if card.arch == bf16.KERNEL.arch and bf16.fits(spec.form, spec.out_dtype) and not spec.deterministic:
-        steps = spec.form.k_blocks
-        found.append(Choice(bf16.KERNEL, steps, 1, predict(spec, card, _LIKE_STOCK, steps, 1)))
+        whole = spec.form.k_blocks, 1
+        found.append(Choice(bf16.KERNEL, *whole, COSTS.microseconds(spec, card.multiprocessors, _LIKE_STOCK, *whole)))
     return found
 
 
-def divisions(spec: Spec, tile: Tile) -> list[tuple[int, int]]:
-    """The ways in which a tile can divide K, as (steps of a segment, blocks)."""
-    steps = spec.form.k_blocks
+def choices_of(tile: Tile, spec: Spec, card: Card) -> list[Choice]:
+    """The ways in which the tile can run `spec`, from the most splits of K to the fewest."""
+    divisions, predict = _divisions(spec, tile), partial(COSTS.microseconds, spec, card.multiprocessors, tile)
+    found = [Choice(tile, *division, predict(*division)) for division in divisions]
+    if found and tile.stream_k and not spec.form.experts and not spec.deterministic:
+        whole = divisions[0]
+        return [Choice(tile, *whole, predict(*whole, grid), grid) for grid in _stream_k_grids(spec, tile, card)] + found
+    return found
+
+
+def _stream_k_grids(spec: Spec, tile: Tile, card: Card) -> list[int]:
+    """The whole card, and for fewer tiles than that, grids that cut each tile evenly."""
+    count, stages = tile.count(spec.tokens, spec.form.rows), ceil_div(spec.form.k_blocks, tile.k_blocks)
+    if count > _STREAM_K_WAVES * card.multiprocessors:
+        return []
+    grids = {min(count * split, card.multiprocessors) for split in SPLITS[1:] if split <= stages}
+    return sorted(grids, reverse=True)
+
+
+def _divisions(spec: Spec, tile: Tile) -> list[tuple[int, int]]:
+    """The ways in which a tile can split K, as (K blocks of a split, blocks of a cluster)."""
+    k_blocks = spec.form.k_blocks
     if tile.persistent:
-        segment = _fixed_segment(spec.form) if spec.deterministic else steps
+        length = _fixed_split(spec.form) if spec.deterministic else k_blocks
         writable = not tile.buffers or (spec.out_dtype == torch.bfloat16 and spec.form.out_features % 8 == 0)  # by TMA
-        return [(segment, 1)] if writable and tile.folds == (segment < steps) else []
+        return [(length, 1)] if writable and tile.folds == (length < k_blocks) else []
     if spec.deterministic:
-        segments = {_fixed_segment(spec.form)}
+        lengths = {_fixed_split(spec.form)}
     else:
-        segments = {round_up(ceil_div(steps, split), tile.k_blocks) for split in SPLITS}
-    return [(segment, ceil_div(steps, segment)) for segment in sorted(segments)]
+        lengths = {round_up(ceil_div(k_blocks, split), tile.k_blocks) for split in SPLITS}
+    return [(length, ceil_div(k_blocks, length)) for length in sorted(lengths)]
 
 
-def _fixed_segment(form: Form) -> int:
-    """Splits K as far as few tokens need, by the weight's shape alone, so that all token counts sum alike."""
+def _fixed_split(form: Form) -> int:
+    """The K blocks of a split that suits small M. It follows from the weight alone, so all token counts sum alike."""
     blocks = ceil_div(form.rows, 64) * (4 if form.experts else 1)
     split = min(max(round(_FIXED_BLOCKS / blocks), 1), 4)
-    return round_up(ceil_div(form.k_blocks, split), SEGMENT_UNIT)
-
-
-def predict(spec: Spec, card: Card, tile: Tile, segment: int, split: int) -> float:
-    """Microseconds: waves of blocks, each of which takes its tile's clocks, against the weight's bytes."""
-    form, weights, token_tiles = spec.form, 1.0, float(ceil_div(spec.tokens, tile.tokens))
-    if form.experts:  # the rows are taken to fall on them at random
-        weights = form.experts * (1 - (1 - 1 / form.experts) ** spec.tokens)
-        each = spec.tokens / weights
-        token_tiles = weights * (1 if each + 2 * each**0.5 < tile.tokens else max(1, each / tile.tokens + 0.5))
-    blocks = token_tiles * round_up(ceil_div(form.rows, tile.rows), tile.pair) * split
-
-    places = max(card.multiprocessors * tile.blocks - (_STRANDED * split if split > 2 else 0), split)
-    waves: float = math.ceil(blocks / places)
-    if tile.blocks > 1:
-        last = blocks / places - (waves - 1)
-        waves = _SHARED * (waves - 1) + (_SHARED if last > 0.5 else 1 + (_SHARED - 1) * _CROWDING * last)
-    steps = round_up(form.k_blocks if tile.persistent else segment, tile.k_blocks)
-    join = 1100 + 33 * split + 0.072 * tile.rows * tile.tokens if split > 1 else 0  # clocks to add a cluster's sums
-    multiplying = waves * (steps * tile.clocks[0] + tile.clocks[1] + join) / _CLOCKS_PER_US
-    reading = weights * form.rows * form.in_features * form.encoding.bytes_per_weight / _BYTES_PER_US
-    return _LAUNCH_US + math.pow(multiplying**_BLEND + reading**_BLEND, 1 / _BLEND)
+    return round_up(ceil_div(form.k_blocks, split), _FIXED_SPLIT_UNIT)

@@ -19,16 +19,18 @@ _REMEMBERED_OPERANDS = 1024
 
 
 class TileLaunch:
-    """A persistent tile's grid fills `card`, which is the device's own unless it is given."""
-
-    def __init__(self, spec: Spec, tile: Tile, choice: Choice, device: int, card: Card | None = None) -> None:
-        tokens, form, card = spec.tokens, spec.form, card or Card.of(device)
+    def __init__(self, spec: Spec, tile: Tile, choice: Choice, device: int, card: Card) -> None:
+        tokens, form = spec.tokens, spec.form
         row_units = ceil_div(form.rows, tile.rows * tile.pair)
         token_tiles, band = ceil_div(tokens, tile.tokens), _BAND_TOKENS // tile.tokens
         if form.experts:  # each may end with a tile that is not full. Unused tiles must come last.
             token_tiles, band = min(tokens, tokens // tile.tokens + form.experts), 1
         clusters = row_units * token_tiles
-        if tile.persistent:
+        stream_k_tiles = run = longer = 0
+        if choice.stream_k:  # it takes the last wave and a full one, so that a tile is seldom in more than two blocks
+            stream_k_tiles, clusters = min(clusters, choice.stream_k + clusters % choice.stream_k), choice.stream_k
+            run, longer = divmod(stream_k_tiles * ceil_div(form.k_blocks, tile.k_blocks), clusters)
+        elif tile.persistent:
             clusters = min(clusters, card.multiprocessors * tile.blocks // tile.pair)
 
         self._spec, self._tile, self._device = spec, tile, device
@@ -45,6 +47,9 @@ class TileLaunch:
             row_units=row_units,
             token_tiles=token_tiles,
             band=min(band, token_tiles),
+            stream_k_tiles=stream_k_tiles,
+            stream_k_stages=run,
+            stream_k_longer=longer,
             wait_for_offsets=form.experts > 0 and not spec.settled,
             box_per_k_block=tensor_map.has_box_per_k_block(form, tile),
             accumulate=spec.accumulate,
@@ -55,18 +60,22 @@ class TileLaunch:
         self._function = load(GemmKernel(form.encoding, tile, card.arch), device, (Params,))
         self._params: dict[tuple[int, ...], Params] = {}  # by the operands, since tensor maps are slow to make
 
-    def __call__(self, x: Tensor, weight: PackedWeight, out: Tensor, offsets: Tensor | None, dependent: bool) -> None:
+    def __call__(
+        self, x: Tensor, weight: PackedWeight, out: Tensor, offsets: Tensor | None, dependent: bool, workspace: int = 0
+    ) -> None:
         upcoming = weight.upcoming
         operands = (
             *(x.data_ptr(), x.stride(0), out.data_ptr(), out.stride(0), 0 if offsets is None else offsets.data_ptr()),
             *((0, 0) if upcoming is None else (upcoming.data_ptr(), upcoming.nbytes)),
             *weight.addresses,
+            workspace,
         )
         params = self._params.get(operands) or self._remember(operands)
         self._function.launch(self._grid, params, cluster=self._cluster, dependent=dependent)
 
     def _remember(self, operands: tuple[int, ...]) -> Params:
-        x, x_stride, out, out_stride, offsets, upcoming, upcoming_bytes, codes, scales, column_scale, bias = operands
+        x, x_stride, out, out_stride, offsets, upcoming, upcoming_bytes = operands[:7]
+        codes, scales, column_scale, bias, workspace = operands[7:]
         (tokens, form), tile, device = self._spec[:2], self._tile, self._device
         if x % 16 or x_stride % 8 or (form.out_features % 8 == 0 and (out % 16 or out_stride % 8)):
             raise ValueError("the rows of x, and of out if N is a multiple of 8, must each start on 16 bytes")
@@ -76,7 +85,7 @@ class TileLaunch:
         if tile.buffers:
             params.staged_out = tensor_map.map_out(device, out, tokens, out_stride, form)
         params.out, params.out_stride, params.offsets = out, out_stride, offsets
-        params.column_scale, params.bias = column_scale, bias
+        params.column_scale, params.bias, params.workspace = column_scale, bias, workspace
         params.upcoming, params.upcoming_bytes = upcoming, min(upcoming_bytes, _PREFETCH_BYTES)
         if len(self._params) > _REMEMBERED_OPERANDS:
             self._params.clear()

@@ -1,6 +1,6 @@
 """The tiles that are compiled, and the resources that each takes. `csrc/tile.cuh` counts the same bytes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 
 from ..runtime.targets import TARGETS
@@ -30,8 +30,8 @@ class Tile:
     persistent: bool = False  # a block takes tile after tile, and never splits K
     buffers: int = 0  # for each warpgroup's output, which TMA writes while a persistent block goes on
     pair: int = 1  # blocks that share their loads of the activations
+    stream_k: bool = False  # persistent blocks can share tiles along K: see `csrc/stream_k.cuh`
     folds: bool = False  # a persistent block that sums K in splits, and so gets the bits of a cluster
-    clocks: tuple[int, int] = field(kw_only=True)  # for each step, and for the rest of a tile: see `selection.predict`
 
     @property
     def name(self) -> str:
@@ -80,9 +80,22 @@ class Tile:
     def _trades_registers(self) -> bool:
         return self.wgmma and self.blocks == 1
 
+    def count(self, tokens: int, rows: int) -> int:
+        """How many tiles a dense output has."""
+        return ceil_div(tokens, self.tokens) * round_up(ceil_div(rows, self.rows), self.pair)
+
+    def workspace_bytes(self, stream_k_blocks: int) -> int:
+        """A tile of FP32 sums for each block, and a flag for each of its warps."""
+        return stream_k_blocks * (4 * self.rows * self.tokens + 8 * self.warps)
+
     def scale_words(self, encoding: Encoding) -> int:
         """Of 16 rows, in one stage."""
         return ceil_div(self.k_blocks * K_BLOCK, encoding.scale_span) * TILE_ROWS * encoding.scale_bytes // 4
+
+    def fits(self, encoding: Encoding, arch: str) -> bool:
+        """With wider codes a tile may have too few stages. Stream-K's have close neighbours, so they ask more."""
+        stages = 3 if self.stream_k else 2
+        return self.scale_words(encoding) <= _BOX_LIMIT and self.stages(encoding, arch) >= stages
 
     def stages(self, encoding: Encoding, arch: str) -> int:
         most = TARGETS[arch].shared_bytes
@@ -101,50 +114,73 @@ class Tile:
 _loop = partial(Tile, persistent=True)
 _wgmma = partial(Tile, wgmma=True)
 _stream = partial(Tile, wgmma=True, blocks=1, persistent=True, buffers=2)
+_stream_k = partial(_stream, stream_k=True)
 
-# The clocks are fitted to an H100's times, alone and inside decode steps. docs/architecture.md says how.
 _QUANTIZED = (
-    _loop(16, 1, 16, 1, 8, clocks=(30, 550)),
-    Tile(16, 8, 8, 1, 8, clocks=(30, 800)),
-    _loop(32, 8, 8, 2, 8, clocks=(47, 500)),
-    _loop(48, 8, 8, 3, 8, clocks=(57, 1350)),
-    _loop(64, 8, 4, 2, 4, clocks=(72, 1750)),
-    Tile(64, 8, 4, clocks=(104, 500)),
-    Tile(112, 8, 4, clocks=(166, 800)),
-    Tile(32, 16, 8, 2, 8, clocks=(60, 1150)),
-    Tile(128, 16, 4, clocks=(196, 850)),
-    _wgmma(64, 32, 4, clocks=(140, 500)),
-    _wgmma(128, 32, 4, clocks=(226, 1100)),
-    _wgmma(64, 64, 2, clocks=(202, 750)),
-    _wgmma(128, 64, 2, clocks=(331, 1250)),
-    _wgmma(128, 128, 2, blocks=1, clocks=(588, 4700)),
-    _wgmma(128, 160, 2, blocks=1, clocks=(715, 5700)),
-    _wgmma(192, 128, 1, blocks=1, clocks=(812, 6050)),
-    _stream(256, 64, 2, clocks=(687, 3000)),
-    _stream(128, 128, 2, clocks=(574, 2250)),
-    _stream(128, 128, 2, folds=True, clocks=(572, 3400)),
-    _stream(192, 128, 2, clocks=(800, 3750)),
-    _stream(256, 160, 1, 2, clocks=(1380, 7000)),
-    _stream(128, 256, 1, pair=2, clocks=(1057, 5600)),
+    _loop(16, 1, 16, 1, 8),
+    Tile(16, 8, 8, 1, 8),
+    _loop(32, 8, 8, 2, 8),
+    _loop(48, 8, 8, 3, 8),
+    _loop(64, 8, 4, 2, 4),
+    Tile(64, 8, 4),
+    Tile(112, 8, 4),
+    Tile(32, 16, 8, 2, 8),
+    Tile(128, 16, 4),
+    _wgmma(64, 32, 4),
+    _wgmma(128, 32, 4),
+    _wgmma(64, 64, 2),
+    _wgmma(128, 64, 2),
+    _wgmma(128, 128, 2, blocks=1),
+    _wgmma(128, 160, 2, blocks=1),
+    _wgmma(192, 128, 1, blocks=1),
+    Tile(64, 16, 4),
+    _wgmma(128, 24, 4),
+    _wgmma(64, 48, 2),
+    _wgmma(128, 48, 2),
+    _wgmma(128, 80, 2),
+    _wgmma(128, 96, 2, blocks=1),
+    _stream_k(192, 32, 4),
+    _stream_k(256, 32, 4),
+    _stream_k(192, 48, 2),
+    _stream_k(256, 48, 2),
+    _stream_k(192, 64, 2),
+    _stream_k(256, 64, 2),
+    _stream_k(192, 80, 2),
+    _stream_k(256, 80, 2),
+    _stream_k(128, 96, 2),
+    _stream_k(192, 96, 2),
+    _stream_k(192, 112, 2),
+    _stream_k(128, 128, 2),
+    _stream(128, 128, 2, folds=True),
+    _stream_k(192, 128, 2),
+    _stream_k(128, 144, 2),
+    _stream_k(192, 144, 1),
+    _stream_k(192, 160, 1),
+    _stream(256, 160, 1, 2),
+    _stream_k(128, 176, 1),
+    _stream_k(128, 192, 1),
+    _stream_k(192, 192, 1),
+    _stream_k(128, 224, 1),
+    _stream(128, 256, 1, pair=2),
 )
 _DENSE = (
-    _loop(16, 1, 8, 1, 8, clocks=(27, 650)),
-    _loop(16, 8, 8, 1, 8, clocks=(36, 700)),
-    Tile(32, 8, 4, 1, 4, clocks=(63, 750)),
-    _loop(16, 16, 8, 1, 8, clocks=(36, 750)),
-    _wgmma(64, 16, 2, clocks=(156, 50)),
-    _wgmma(64, 32, 2, clocks=(215, 50)),
-    _wgmma(64, 64, 2, blocks=1, clocks=(309, 1250)),
-    _wgmma(128, 64, 1, clocks=(405, 1900)),
-    _wgmma(128, 128, 1, blocks=1, clocks=(692, 3550)),
-    _stream(128, 64, 1, clocks=(380, 500)),
-    _stream(128, 128, 1, clocks=(628, 550)),
-    _stream(128, 128, 1, pair=2, folds=True, clocks=(634, 1450)),
-    _stream(192, 128, 1, clocks=(850, 2650)),
-    _stream(128, 256, 1, pair=2, clocks=(1107, 800)),
+    _loop(16, 1, 8, 1, 8),
+    _loop(16, 8, 8, 1, 8),
+    Tile(32, 8, 4, 1, 4),
+    _loop(16, 16, 8, 1, 8),
+    _wgmma(64, 16, 2),
+    _wgmma(64, 32, 2),
+    _wgmma(64, 64, 2, blocks=1),
+    _wgmma(128, 64, 1),
+    _wgmma(128, 128, 1, blocks=1),
+    _stream(128, 64, 1),
+    _stream(128, 128, 1),
+    _stream(128, 128, 1, pair=2, folds=True),
+    _stream(192, 128, 1),
+    _stream(128, 256, 1, pair=2),
 )
-# No card has run these, so their clocks are estimates.
-_WITHOUT_WGMMA = (Tile(64, 32, 2, clocks=(170, 700)), Tile(128, 64, 1, 2, blocks=1, clocks=(480, 2500)))
+# No card has run these.
+_WITHOUT_WGMMA = (Tile(64, 32, 2), Tile(128, 64, 1, 2, blocks=1))
 
 
 @cache
@@ -153,5 +189,5 @@ def tiles(encoding: Encoding, arch: str, deterministic: bool) -> tuple[Tile, ...
     listed: tuple[Tile, ...] = _DENSE if encoding.format == "bf16" else _QUANTIZED
     if not TARGETS[arch].has_wgmma:
         listed = (*(tile for tile in listed if not tile.wgmma), *_WITHOUT_WGMMA)
-    fitting = (tile for tile in listed if tile.scale_words(encoding) <= _BOX_LIMIT)
+    fitting = (tile for tile in listed if tile.fits(encoding, arch))
     return tuple(tile for tile in fitting if (tile.k_groups == 1 if deterministic else not tile.folds))

@@ -1,4 +1,7 @@
-"""Compiles, caches and bundles any kernel. Only `launch` and `tracing`, which are imported by name, need torch."""
+"""Compiles, caches and bundles any kernel.
+
+The modules that need torch and a GPU are imported by name: `launch`, `graph`, `trial` and `tracing`.
+"""
 
 from .bundle import Bundle
 from .cache import cache_folder
@@ -9,4 +12,4 @@ from .kernel import Kernel
 from .store import active_bundle, check_bundle, using_bundle, write_bundle
 from .structures import fields
 from .targets import TARGETS, parse_arch, warn_if_never_run
-from .triton_kernel import TritonFunction
+from .triton_kernel import TritonFunction, TritonKernel

@@ -125,9 +125,13 @@ def _config(grid: Grid, block: tuple[int, int], cluster: int, dependent: bool, s
     return config
 
 
-@cache
 def load(kernel: Kernel, index: int, signature: Sequence[type]) -> Function:
-    return Function(fetch(kernel), index, signature)
+    return _loaded(fetch(kernel), index, signature)
+
+
+@cache
+def _loaded(binary: Binary, index: int, signature: Sequence[type]) -> Function:
+    return Function(binary, index, signature)
 
 
 def preload(kernels: Iterable[Kernel]) -> None:

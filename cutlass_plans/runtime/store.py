@@ -1,6 +1,7 @@
 """Where binaries come from: the active bundle if there is one, else the cache."""
 
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
@@ -61,6 +62,17 @@ def fetch_all(kernels: Iterable[Kernel]) -> list[Binary]:
     else:
         _fetched.update(_from_cache(kernel for kernel in kernels if kernel not in _fetched))
     return [_fetched[kernel] for kernel in kernels]
+
+
+def discard(kernels: Sequence[Kernel]) -> str:
+    """Forgets binaries that are wrong, and returns the commands that replace them."""
+    for kernel in kernels:
+        _fetched.pop(kernel, None)
+    if (folder := active_bundle()) is None:
+        return "mirgemm plans clear"
+    choice = _choice.get()
+    rebuild = rebuild_command(folder, (kernel.arch for kernel in kernels), choice.model, choice.options)
+    return f"{shlex.join(['mirgemm', 'plans', 'clear', str(folder)])} && {rebuild}"
 
 
 def write_bundle(kernels: Iterable[Kernel], folder: str | os.PathLike[str], jobs: int | None = None) -> list[Kernel]:

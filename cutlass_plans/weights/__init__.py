@@ -6,4 +6,5 @@ from .formats import FORMATS, FP4_GROUP, INT4_GROUPS
 from .packing import LAYOUT_VERSION, Form, PackedWeight, pack, pack_gated, stack_experts
 from .quantization import QUANTIZABLE, encode_e2m1, largest_group, parse_format, quantize, round_to_e2m1
 from .repacking import repack
+from .samples import random_packed
 from .weight import Weight, decode_e8m0, join_nibbles, split_nibbles

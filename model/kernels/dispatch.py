@@ -1,8 +1,9 @@
 """The one place that chooses between a kernel and its reference."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from cutlass_plans.runtime.launch import device_arch
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+interceptor: ContextVar[Callable[..., Any] | None] = ContextVar("interceptor", default=None)  # see `comparison.py`
 
 
 class Operation(Generic[Arguments, Result]):
@@ -22,6 +25,8 @@ class Operation(Generic[Arguments, Result]):
 
     def __call__(self, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         first: Any = arguments[0]
+        if intercept := interceptor.get():
+            return cast(Result, intercept(self, arguments, keywords))
         return (self.kernel if first.is_cuda else self.reference)(*arguments, **keywords)
 
 

@@ -11,7 +11,8 @@ from mirgemm.profiling.tables import fusion_table, host_table, product_tables
 
 
 def run(args: Namespace) -> None:
-    shapes, formats, tokens = (list(dict.fromkeys(each)) for each in (args.shapes, args.formats, args.tokens))
+    shapes = list(dict.fromkeys(shape for named in args.shapes for shape in named))
+    formats, tokens = list(dict.fromkeys(args.formats)), list(dict.fromkeys(args.tokens))
     encodings = {encoding_of(format, shape) for format in formats for shape in shapes}
     with measuring(args) as session:
         results = session.results

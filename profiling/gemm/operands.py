@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cutlass_plans.weights import Encoding, Weight, quantize
+from cutlass_plans.weights import Encoding, PackedWeight, Weight, quantize
 from mirgemm.profiling.errors import WrongResult
+from mirgemm.profiling.timing import copies_to_miss_l2
 from mirgemm.profiling.workloads import Shape
 
 BF16_TOLERANCE = 1e-2
@@ -31,6 +32,14 @@ def weight_in(format: str, dense: Tensor) -> Weight:
         return weight
     groups = len(dense), dense.shape[1] // weight.group_size
     return replace(weight, zeros=torch.randint(7, 10, groups, device=dense.device, dtype=torch.uint8))
+
+
+def cold_copies(packed: PackedWeight) -> list[PackedWeight]:
+    """Enough copies that calls which take them in turn never find one in L2."""
+    return [
+        replace(packed, codes=packed.codes.clone(), scales=None if packed.scales is None else packed.scales.clone())
+        for _ in range(copies_to_miss_l2(packed.nbytes, packed.device))
+    ]
 
 
 def encoding_of(format: str, shape: Shape) -> Encoding:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
@@ -15,11 +15,11 @@ from cutlass_plans.gemm import StockKernel, gemm_kernels
 from cutlass_plans.runtime.launch import device_arch, preload
 from cutlass_plans.weights import Encoding
 from mirgemm.profiling.errors import WrongResult
-from mirgemm.profiling.gemm.operands import BF16_TOLERANCE, check, random_input, random_matrix, weight_in
+from mirgemm.profiling.gemm.operands import BF16_TOLERANCE, check, cold_copies, random_input, random_matrix, weight_in
 from mirgemm.profiling.gemm.peers import Cublas, Humming, Peer
 from mirgemm.profiling.results import CUBLAS, HUMMING, OURS, OURS_APART, Product, Tile
 from mirgemm.profiling.session import Session
-from mirgemm.profiling.timing import Call, Replay, copies_to_miss_l2, race
+from mirgemm.profiling.timing import Call, Replay, race
 from mirgemm.profiling.workloads import Shape
 
 # Far more tiles than contestants are timed, so each one's graph is cut to about this long, and replayed less.
@@ -53,7 +53,7 @@ class ProductBenchmark:
         dense = random_matrix(shape, device)
         weight = weight_in(format, dense)
         packed, dequantized = pack(weight), weight.dequantize()
-        copies = [_clone(packed) for _ in range(copies_to_miss_l2(packed.nbytes, device))]
+        copies = cold_copies(packed)
         peers: dict[str, Peer] = {CUBLAS: Cublas(dense)} if "cublas" in self.peers else {}
         if self._has_humming(format):
             peers[HUMMING] = Humming(dense, format)
@@ -101,7 +101,9 @@ class ProductBenchmark:
         try:
             multiply = partial(matmul, deterministic=spec.deterministic)
             if choice:
-                multiply = partial(make_plan(spec, x.device, choice).execute, dependent=dependent)
+                plan = make_plan(spec, x.device, choice)
+                workspace = x.new_empty(plan.workspace_bytes, dtype=torch.uint8)
+                multiply = partial(plan.execute, dependent=dependent, workspace=workspace)
             if x.shape[1] % 8:  # a plan takes rows that start on 16 bytes
                 x = torch.nn.functional.pad(x, (0, -x.shape[1] % 8))[:, : x.shape[1]]
             return _checked([partial(multiply, x, copy, out=out) for copy in copies], out, exact, BF16_TOLERANCE)
@@ -122,7 +124,3 @@ def _checked(calls: list[Call], out: Tensor, exact: Tensor, tolerance: float) ->
     calls[-1]()
     check(out, exact, tolerance)
     return calls
-
-
-def _clone(packed: PackedWeight) -> PackedWeight:
-    return replace(packed, codes=packed.codes.clone(), scales=None if packed.scales is None else packed.scales.clone())

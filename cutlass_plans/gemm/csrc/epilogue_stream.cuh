@@ -12,7 +12,7 @@ namespace mirgemm {
 template <class T>
 struct StreamEpilogue {
   static constexpr int CHUNKS = (T::TOKENS + STAGED_TOKENS - 1) / STAGED_TOKENS;
-  static_assert(T::K_GROUPS == 1 && T::TOKENS % 32 == 0);
+  static_assert(T::K_GROUPS == 1 && T::TOKENS % 16 == 0);
 
   const Params& p;
   const Work& work;
@@ -80,9 +80,10 @@ struct StreamEpilogue {
     const auto gated = [&](const float* sum) { return apply_gate(p.gate, affine[0](sum[0]), affine[1](sum[2])); };
 #pragma unroll
     for (int first = 0; first < tokens; first += 32, sums += 16) {
-      uint32_t pairs[4];
+      uint32_t pairs[4] = {};  // tokens past the tile's end stay zero, and are not sent
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = round_pair(gated(sums + 4 * i), gated(sums + 4 * i + 1));
+      for (int i = 0; i < 4; ++i)
+        if (first + 8 * i < tokens) pairs[i] = round_pair(gated(sums + 4 * i), gated(sums + 4 * i + 1));
       store_transposed(buffer + (first + token) * 64 + (warp ^ token / 2 % 4) * 16, pairs);
     }
   }

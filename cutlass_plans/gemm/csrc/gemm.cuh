@@ -8,21 +8,36 @@
 #include "epilogue_stream.cuh"
 #include "pdl.cuh"
 #include "producer.cuh"
+#include "stream_k.cuh"
 
 namespace mirgemm {
 
-// A persistent block takes every n-th tile of the output. Any other block has one tile.
+// A persistent block takes its run of stream-K's stages, if there is one, and then every n-th of the other tiles. Any
+// other block has one tile.
 template <class T, class Body>
 __device__ void for_each_tile(const Params& p, Body body) {
-  const uint32_t first = __clusterIdx().x;
+  const StreamK<T> stream_k{p};
+  uint32_t next = __clusterIdx().x + (T::STREAM_K ? p.stream_k_tiles : 0);
+  int end = T::STREAM_K ? stream_k.first_stage(blockIdx.x + 1) : 0;  // of what is left of the run
 #pragma unroll 1
-  for (uint32_t index = first;; index += __clusterGridDimInClusters().x) {
-    const Work work = locate<T>(p, index);
+  for (bool first = true;; first = false) {
+    const int begin = T::STREAM_K ? stream_k.first_stage(blockIdx.x) : 0;
+    const bool in_run = end > begin;
+    const uint32_t index = in_run ? uint32_t(end - 1) / stream_k.tile_stages() : next;
+    Work work = locate<T>(p, index);
+    if (in_run) {
+      const int tile_start = index * stream_k.tile_stages();
+      work.end_k_block = min((end - tile_start) * T::K_BLOCKS, p.k_blocks);
+      end = max(begin, tile_start);
+      work.first_k_block = (end - tile_start) * T::K_BLOCKS;
+    } else {
+      next += __clusterGridDimInClusters().x;
+    }
     if (work.tokens <= 0) {
-      if (index == first) pdl_wait();  // a block with no work must wait too: see PDL's rules
+      if (first) pdl_wait();  // a block with no work must wait too: see PDL's rules
       return;
     }
-    body(work, index == first);
+    body(work, first);
     if constexpr (!T::PERSISTENT) return;
   }
 }
@@ -69,6 +84,10 @@ __device__ void consume(const Params& p) {
       }
     } else {
       multiply(pipeline, role, stages(work.end_k_block - work.first_k_block), sums);
+    }
+    if constexpr (T::STREAM_K) {
+      if (work.end_k_block < p.k_blocks) return StreamK<T>{p}.leave(sums);
+      if (work.first_k_block > 0) StreamK<T>{p}.collect(work.first_k_block, sums);
     }
     epilogue.store(role, sums);
   });

@@ -20,6 +20,7 @@ struct Params {
   const float* bias;          // likewise
   const int* offsets;         // where each expert's tokens begin, or null
   const char* upcoming;       // the next GEMM's weight, or null
+  void* workspace;            // for stream-K, or null
   int64_t out_stride;
 
   int upcoming_bytes;  // how much of that weight to prefetch
@@ -32,6 +33,9 @@ struct Params {
   int row_units;       // tiles along the rows, or pairs of them
   int token_tiles;
   int band;              // token tiles that are taken together: see `locate`
+  int stream_k_tiles;    // 0 without stream-K
+  int stream_k_stages;   // of a block's run,
+  int stream_k_longer;   // but so many first blocks have one more
   int wait_for_offsets;  // the previous kernel may have written them
   int box_per_k_block;   // the tensor maps of BF16 operands have no axis of K blocks
   int accumulate, fp32, gated;

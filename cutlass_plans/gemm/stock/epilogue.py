@@ -33,11 +33,8 @@ class SeparateEpilogue:
         dtypes = (dtype for dtype in _TYPES if SeparateEpilogue.is_needed(Spec(1, form, dtype)))
         return [_function(form.gate is not None, dtype).kernel(arch) for dtype in dtypes]
 
-    def sums_in(self, workspace: Tensor | None, device: torch.device) -> Tensor:
-        size = self.workspace_bytes
-        if workspace is None or (workspace.dtype, workspace.device) != (torch.uint8, device) or len(workspace) < size:
-            raise ValueError(f"this plan needs a workspace: a uint8 tensor of {size} bytes or more on {device}")
-        return workspace[:size].view(torch.bfloat16).view(self._shape)
+    def sums_in(self, workspace: Tensor) -> Tensor:
+        return workspace[: self.workspace_bytes].view(torch.bfloat16).view(self._shape)
 
     def __call__(self, sums: Tensor, out: Tensor) -> None:
         (tokens, width), spec = out.shape, self._spec

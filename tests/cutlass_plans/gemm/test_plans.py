@@ -70,7 +70,7 @@ def test_the_selftest_reaches_every_tile_and_a_second_turn_of_each_persistent_on
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", BY_NAME)
-def test_every_tile_matches_the_definition(name):
+def test_every_tile_matches_the_reference(name):
     results = list(selftest("cuda", [BY_NAME[name]]))
     assert results and [str(result) for result in results if not result.passed] == []
 

@@ -1,0 +1,63 @@
+"""Random operands for a spec and the reference's result, against which any plan for it can be checked."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..weights.block_scaled import swizzle
+from ..weights.samples import random_packed, random_weight
+from .plan import Plan
+from .reference import reference_matmul
+from .spec import Input, QuantizedInput, Spec
+
+TOLERANCE = 4e-3  # of any token's norm. Rounding to BF16 costs half of it.
+EXPERTS = 5  # of a grouped case: two get no token, one gets one, and one gets most
+
+
+class Case:
+    """The operands are drawn, and the reference is run, on `home`. Plans run on `device`."""
+
+    def __init__(self, spec: Spec, home: torch.device | str, device: torch.device | str) -> None:
+        form, tokens, generator = spec.form, spec.tokens, torch.Generator(home).manual_seed(0)
+        weight = random_packed(form, home, generator)
+        ends = [0, 0, 1, tokens - 7, tokens - 7, tokens]
+        offsets = torch.tensor(ends, dtype=torch.int32, device=home) if form.experts else None
+        x: Input
+        if spec.input_format == "bf16":
+            room = _in_nan(tokens, form.in_features, torch.bfloat16, generator)
+            x, self._x = _inner(room, form.in_features), _inner(room.to(device), form.in_features)
+        else:
+            values = random_weight(form.encoding, tokens, form.in_features, home, generator)
+            assert values.scales is not None
+            x = QuantizedInput(values.format, values.codes, swizzle(values.scales.view(torch.uint8)))
+            self._x = QuantizedInput(x.format, x.codes.to(device), x.scales.to(device))
+        self._before = _in_nan(tokens, form.out_features, spec.out_dtype, generator)
+        residual = _inner(self._before, form.out_features) if spec.accumulate else None
+        self._expected = reference_matmul(x, weight, spec.out_dtype, residual, offsets).float()
+        weight = weight.to(device)
+        self._weight = weight.followed_by(weight)  # so that the prefetch runs too
+        self._offsets = None if offsets is None else offsets.to(device)
+
+    def error(self, plan: Plan) -> float:
+        """The worst token's, relative to its norm. It is infinite if the plan wrote NaN, or outside its output."""
+        width, room = plan.spec.form.out_features, self._before.to(plan.device, copy=True)
+        workspace = room.new_empty(plan.workspace_bytes, dtype=torch.uint8)
+        plan.execute(self._x, self._weight, _inner(room, width), self._offsets, workspace=workspace)
+        room = room.to(self._before.device)
+        if not torch.equal(room.isnan(), self._before.isnan()):
+            return math.inf
+        errors = (_inner(room, width) - self._expected).norm(dim=1) / self._expected.norm(dim=1)
+        form = plan.spec.form  # a stock kernel rounds the two operands of a gate to BF16 as well
+        return float(errors.max()) / (3 if form.block_scaled and form.gate else 1)
+
+
+def _in_nan(tokens: int, width: int, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Random values with a border of NaN, which a read or a write out of bounds would meet."""
+    room = torch.full((tokens + 2, width // 8 * 8 + 24), torch.nan, dtype=dtype, device=generator.device)
+    _inner(room, width).copy_(torch.randn(tokens, width, generator=generator, device=generator.device))
+    return room
+
+
+def _inner(room: Tensor, width: int) -> Tensor:
+    return room[1:-1, 8 : 8 + width]

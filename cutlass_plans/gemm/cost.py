@@ -1,0 +1,115 @@
+"""Predicts a tile's time, so that selection need not measure. `mirgemm-profile fit` fits the constants."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ..weights.encoding import Encoding, ceil_div, round_up
+from .spec import Spec
+from .tiles import Tile
+
+FITTED = Path(__file__).with_name("costs.json")  # to an H100
+
+_CLOCKS_PER_US = 1750
+# A cluster of more than two blocks must lie within one GPC. These are an H100's, and 8 multiprocessors are in none.
+_GPCS, _OF_MULTIPROCESSORS = (18, 18, 16, 16, 16, 16, 16, 8), 132
+
+
+class TileCost(NamedTuple):
+    k_block: float  # clocks for each K block
+    rest: float  # clocks to fill the pipeline and for the epilogue
+    shared: float  # a block's time beside a second one on its multiprocessor, over its time alone
+
+
+@dataclass(frozen=True)
+class Costs:
+    tiles: dict[str, TileCost]  # by `tile_key`
+    launch_us: float
+    crowding: float  # a grid that starts beside the previous kernel puts some blocks in twos, though all could be alone
+    tail: float  # the time of a nearly empty last wave, over that of a full one
+    join: float  # clocks to add a cluster's partial sums: a constant,
+    join_per_block: float  # some for each of its blocks,
+    join_per_output: float  # and some for each output of the tile
+    fixup: float  # clocks for stream-K to pass a tile's sums on: a constant,
+    fixup_per_block: float  # some for each block that leaves sums,
+    fixup_per_output: float  # and some for each of those sums
+    find_expert: float  # clocks for a tile, and for each 32 experts
+    memory_bytes_per_us: float
+    l2_bytes_per_us: float
+    blend: float  # the norm that joins the times to multiply and to read, which overlap, but not fully
+
+    @staticmethod
+    def read(path: Path) -> "Costs":
+        values = json.loads(path.read_bytes())
+        return Costs(**values | {"tiles": {key: TileCost(*cost) for key, cost in values["tiles"].items()}})
+
+    def to_json(self) -> str:
+        """With one line for each tile."""
+        values = asdict(self)
+        tiles = ",\n".join(f"    {json.dumps(key)}: {json.dumps(cost)}" for key, cost in values.pop("tiles").items())
+        return json.dumps(values | {"tiles": None}, indent=2).replace("null", f"{{\n{tiles}\n  }}") + "\n"
+
+    def of_tile(self, tile: Tile, encoding: Encoding) -> TileCost:
+        """A tile that has not been timed gets an estimate from its size."""
+        if fitted := self.tiles.get(tile_key(tile, encoding)):
+            return fitted
+        k_block = tile.rows / 64 * (55 + 1.8 * tile.tokens) * (1 if tile.wgmma else 1.4)
+        return TileCost(k_block, 500 + 0.17 * tile.rows * tile.tokens, 2.1)
+
+    def microseconds(
+        self, spec: Spec, multiprocessors: int, tile: Tile, split_k_blocks: int, split: int, stream_k: int = 0
+    ) -> float:
+        """The blocks' clocks, against the time to read the weight from memory and every tile's operands from L2."""
+        form, cost = spec.form, self.of_tile(tile, spec.form.encoding)
+        weights, count = 1.0, float(tile.count(spec.tokens, form.rows))
+        if form.experts:  # the tokens are taken to fall on them at random
+            weights = form.experts * (1 - (1 - 1 / form.experts) ** spec.tokens)
+            each = spec.tokens / weights
+            token_tiles = weights * (1 if each + 2 * each**0.5 < tile.tokens else max(1, each / tile.tokens + 0.5))
+            count = token_tiles * tile.count(1, form.rows)
+        mainloop = round_up(form.k_blocks if tile.persistent else split_k_blocks, tile.k_blocks) * cost.k_block
+        rest, outputs = cost.rest + self.find_expert * ceil_div(form.experts, 32), tile.rows * tile.tokens
+        if stream_k:
+            leavers = stream_k / count - 1 if stream_k % count == 0 else math.ceil(stream_k / count)
+            fixup = self.fixup + leavers * (self.fixup_per_block + self.fixup_per_output * outputs)
+            clocks = count / stream_k * mainloop + math.ceil(count / stream_k) * rest + fixup
+        else:
+            join = self.join + self.join_per_block * split + self.join_per_output * outputs if split > 1 else 0
+            clocks = self._waves(count / _clusters(multiprocessors, tile.blocks, split), tile, cost) * (
+                mainloop + rest + join
+            )
+        row_bytes = form.in_features * form.encoding.bytes_per_weight
+        tile_bytes = tile.rows * row_bytes + 2 * form.in_features * min(tile.tokens, spec.tokens) / tile.pair
+        times = (
+            clocks / _CLOCKS_PER_US,
+            weights * form.rows * row_bytes / self.memory_bytes_per_us,
+            count * tile_bytes / self.l2_bytes_per_us,
+        )
+        return self.launch_us + math.pow(sum(time**self.blend for time in times), 1 / self.blend)
+
+    def _waves(self, fillings: float, tile: Tile, cost: TileCost) -> float:
+        """The time of a grid that fills the card so many times, over that of one block which is alone."""
+        full = math.ceil(fillings) - 1
+        last = fillings - full
+        if tile.blocks == 1:
+            return full + self.tail + (1 - self.tail) * last
+        return cost.shared * full + 1 + (cost.shared - 1) * (1 if last > 0.5 else self.crowding * last)
+
+
+@cache
+def _clusters(multiprocessors: int, blocks: int, size: int) -> float:
+    """How many clusters of `size` run at once, with `blocks` on each multiprocessor."""
+    if size <= 2:
+        return max(multiprocessors * blocks // size, 1)
+    return max(sum(gpc * blocks // size for gpc in _GPCS) * multiprocessors / _OF_MULTIPROCESSORS, 1)
+
+
+def tile_key(tile: Tile, encoding: Encoding) -> str:
+    """The quantized formats take nearly the same time, and share their constants."""
+    return f"{'bf16' if encoding.format == 'bf16' else 'quantized'} {tile.name}"
+
+
+COSTS = Costs.read(FITTED)

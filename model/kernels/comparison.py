@@ -1,0 +1,108 @@
+"""Runs operations' kernels beside their references, to find a binary that its compiler got wrong."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .dispatch import Operation, interceptor
+
+TOLERANCE = 0.05  # of a tensor's norm. Rounding stays far below it, and a miscompiled kernel is far above it.
+_MOST_BYTES = 48 << 20  # of a call's tensors. A larger call takes long on the CPU, and repeats a smaller one.
+
+
+class Mismatch(Exception):
+    def __init__(self, operation: Operation[..., Any], error: float) -> None:
+        super().__init__(f"its relative error is {error:.2g}, where {TOLERANCE} is allowed")
+        self.operation = operation
+
+
+@contextmanager
+def compared() -> Iterator[None]:
+    """Inside, an operation's first call with each set of shapes raises a Mismatch if its reference disagrees."""
+    seen: set[Hashable] = set()
+
+    def compare(operation: Operation[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        given = (arguments, tuple(keywords.values()))
+        shapes = (operation, *map(_shape, _leaves(given)))
+        if shapes in seen or sum(tensor.nbytes for tensor in _tensors(given)) > _MOST_BYTES:
+            return operation.kernel(*arguments, **keywords)
+        seen.add(shapes)
+        copies = _mapped(given, lambda tensor: tensor.to("cpu", copy=True))
+        with _intercepting(None):
+            expected = operation.reference(*copies[0], **dict(zip(keywords, copies[1], strict=True)))
+        result = operation.kernel(*arguments, **keywords)
+        # The arguments are compared too, since kernels write to pages, states and hidden states in place.
+        errors = [*map(_error, map(_typed, _tensors(given)), map(_typed, _tensors(copies)))]
+        errors += map(_error, _tensors(result), _tensors(expected))
+        if max(errors) > TOLERANCE:
+            raise Mismatch(operation, max(errors))
+        return result
+
+    with _intercepting(compare):
+        yield
+
+
+@contextmanager
+def _intercepting(intercept: Callable[..., Any] | None) -> Iterator[None]:
+    token = interceptor.set(intercept)
+    try:
+        yield
+    finally:
+        interceptor.reset(token)
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    found = found.cpu()
+    if torch.equal(found, expected):
+        return 0.0
+    if found.dtype == torch.uint8:  # FP4 codes and scales, of which a few may round the other way
+        return float((found != expected).float().mean())
+    if not found.is_floating_point():
+        return 1.0
+    finite = expected.isfinite()
+    if not torch.equal(found.isfinite(), finite):
+        return math.inf
+    found, expected = (each.where(finite, 0).double() for each in (found, expected))
+    return float(torch.dist(found, expected) / expected.norm().clamp(min=1e-30))
+
+
+def _typed(argument: Tensor) -> Tensor:
+    """A recurrent state is passed as bytes. Its values are float32, or pairs of BF16 that read as their second one."""
+    return argument.view(torch.float32) if argument.dtype == torch.uint8 else argument
+
+
+def _shape(leaf: Any) -> Hashable:
+    return (leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in _leaves(value) if isinstance(leaf, Tensor))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """Floats are left out: one, such as a layer's scale, never decides which binaries a call launches."""
+    if isinstance(value, tuple) or dataclasses.is_dataclass(value):
+        for part in value if isinstance(value, tuple) else _fields(value).values():
+            if not isinstance(part, float):
+                yield from _leaves(part)
+    else:
+        yield value
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if not any(True for _ in _tensors(value)):
+        return value
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(_mapped(part, change) for part in value)
+    return dataclasses.replace(value, **{name: _mapped(part, change) for name, part in _fields(value).items()})
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

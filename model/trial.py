@@ -1,0 +1,68 @@
+"""A few small batches that launch every kernel of a decoder, for the trial of its binaries."""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from cutlass_plans.weights import ceil_div, round_up
+
+from .batch import PAGE_TOKENS, Batch
+from .cache import Pages
+from .decoder import Decoder
+
+_LONG, _SHORT = 150, 12  # prompts: over several blocks of keys and chunks of any kernel, and within one
+_VOCABULARY = 32  # the embeddings are cut to so many tokens, since the reference copies them
+
+
+def exercise(decoder: Decoder, multiprocessors: int) -> None:
+    """Prefill and decode, at the token counts at which attention and routing change their kernels."""
+    per_layer = decoder.per_layer_table
+    decoder = replace(
+        decoder,
+        embedding=decoder.embedding[:_VOCABULARY],
+        per_layer_table=per_layer and replace(per_layer, table=per_layer.table[:_VOCABULARY]),
+    )
+    kv_heads = [group.kind.kv_heads for group in decoder.page_groups if isinstance(group.kind, Pages)]
+    crowd = 2 * multiprocessors // min(kv_heads, default=multiprocessors) + 1  # so many need no KV splits
+    batches = [(0, _LONG)], [(_LONG, _LONG + 1)], [(0, _SHORT)], [(_SHORT, _SHORT + 1), (0, 1)], [(0, 1)] * crowd
+    pages = _empty_pages(decoder, ceil_div(_LONG + 1, PAGE_TOKENS))
+    for spans in batches:
+        pages = _empty_pages(decoder, crowd) if len(spans) == crowd else pages
+        # All layers of a group share one layer's pages. That changes the results, but not the kernels that give them.
+        cache = [[own] * group.layers for own, group in zip(pages, decoder.page_groups, strict=True)]
+        hidden = decoder.forward(_batch(decoder, spans), cache)
+        if len(spans) == 2:
+            decoder.logits(hidden)
+            decoder.logits(hidden, torch.tensor([1], dtype=torch.int32, device=decoder.device))
+
+
+def _empty_pages(decoder: Decoder, count: int) -> list[Tensor]:
+    kinds = [group.kind for group in decoder.page_groups]
+    sizes = [(count, round_up(kind.nbytes, 16)) for kind in kinds]
+    return [
+        kind.view(torch.zeros(size, dtype=torch.uint8, device=decoder.device))
+        for kind, size in zip(kinds, sizes, strict=True)
+    ]
+
+
+def _batch(decoder: Decoder, spans: list[tuple[int, int]]) -> Batch:
+    """Sequence s has the positions from `spans[s][0]` to `spans[s][1]`, and the pages from s on."""
+
+    def tensor(values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=decoder.device)
+
+    rows = [(sequence, position) for sequence, span in enumerate(spans) for position in range(*span)]
+    width = round_up(ceil_div(_LONG + 1, PAGE_TOKENS), 4)
+    paged = tensor([range(sequence, sequence + width) for sequence in range(len(spans))])
+    states = tensor([[sequence] * 4 for sequence in range(len(spans))])
+    return Batch(
+        tokens=tensor([(7 * row + 3) % len(decoder.embedding) for row in range(len(rows))]),
+        positions=tensor([position for _, position in rows]),
+        starts=tensor(list(accumulate((end - start for start, end in spans), initial=0))),
+        lengths=tensor([end for _, end in spans]),
+        tables=[paged if isinstance(group.kind, Pages) else states for group in decoder.page_groups],
+        slots=[tensor([sequence * PAGE_TOKENS + position for sequence, position in rows])] * len(decoder.page_groups),
+        decodes=len(spans) if len(rows) == len(spans) else 0,
+    )

@@ -1,0 +1,119 @@
+"""`mirgemm-profile sweep`: times the likely tiles on published models' GEMMs, for `fit`."""
+
+import json
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle
+
+import torch
+
+from cutlass_plans import Card, Gate, Spec, candidates, matmul
+from cutlass_plans.gemm import Tile, build_plan, gemm_kernels, try_gemms
+from cutlass_plans.runtime.launch import preload
+from cutlass_plans.weights import Encoding, Form, random_packed
+from mirgemm.model.kernels.inputs import prepare
+from mirgemm.model.kernels.rows import Norm
+from mirgemm.profiling.gemm import published
+from mirgemm.profiling.gemm.operands import check, cold_copies, random_input
+from mirgemm.profiling.machine import select_device
+from mirgemm.profiling.timing import Call, Replay
+
+# Each shape takes all of the first and every other one of the second. The benchmarks' odd counts stay unseen.
+ALWAYS = (1, 8, 16, 64)
+ALTERNATING = (
+    24,
+    32,
+    48,
+    56,
+    80,
+    96,
+    112,
+    128,
+    160,
+    192,
+    224,
+    256,
+    320,
+    384,
+    448,
+    512,
+    640,
+    768,
+    1024,
+    1280,
+    1536,
+    2048,
+)
+_PREFILL = 8192
+_DECODE_TOKENS = 64  # up to here it matters which kernel came before, since PDL overlaps the two
+_GRAPH_US, _REPLAYS = 500, 3
+
+
+def run(args: Namespace) -> None:
+    device = select_device(args.device)
+    if device.type != "cuda":
+        raise ValueError(f"the device is {device}; tiles can be timed only on a GPU")
+    card, forms = Card.of(device), list(published_specs())
+    kernels = [
+        kernel for each in {specs[0].form.encoding for specs in forms} for kernel in gemm_kernels(each, card.arch)
+    ]
+    preload(kernels)
+    try_gemms(kernels, device.index)
+    with open(args.timings, "w", encoding="utf-8") as file:
+        for done, specs in enumerate(forms, 1):
+            for spec, us in _timings(specs, card, device, args.within):
+                form = spec.form
+                case = form.encoding.format, form.in_features, form.out_features, bool(form.gate), form.experts
+                line = {"form": case, "tokens": spec.tokens, "fp32": spec.out_dtype == torch.float32, "us": us}
+                print(json.dumps(line | {"multiprocessors": card.multiprocessors}), file=file, flush=True)
+            print(f"{done} of {len(forms)}: {specs[0]}", file=sys.stderr, flush=True)
+
+
+def published_specs() -> Iterator[list[Spec]]:
+    """For each weight, its specs."""
+    nvfp4, bf16, halves = Encoding("nvfp4"), Encoding("bf16"), cycle((ALTERNATING[0::2], ALTERNATING[1::2]))
+    for hidden, width, experts, top_k in published.EXPERTS.values():
+        for form in Form(nvfp4, hidden, width, Gate.SILU, experts), Form(nvfp4, width, hidden, None, experts):
+            yield [Spec(tokens * top_k, form, settled=not form.gate) for tokens in (*ALWAYS, *next(halves), _PREFILL)]
+    llama = published.DENSE["llama-3.1-8b"].shapes
+    for shape in published.HEADS:
+        yield [Spec(tokens, Form(bf16, shape.k, shape.n), torch.float32) for tokens in (*ALWAYS, 32, 128, 256)]
+    for shape in *published.UNQUANTIZED, *llama:
+        yield [Spec(tokens, Form(bf16, shape.k, shape.n)) for tokens in (*ALWAYS, *ALTERNATING, _PREFILL)]
+    for shape in dict.fromkeys(shape for model in published.DENSE.values() for shape in model.shapes):
+        counts = (*ALTERNATING, _PREFILL) if shape in llama else next(halves)
+        yield [Spec(tokens, Form(nvfp4, shape.k, shape.n)) for tokens in (*ALWAYS, *counts)]
+
+
+def _timings(
+    specs: list[Spec], card: Card, device: torch.device, within: float
+) -> Iterator[tuple[Spec, dict[str, float]]]:
+    form = specs[0].form
+    copies, norm = cold_copies(random_packed(form, device)), Norm(torch.ones(4096, device=device), 1e-6)
+    for spec in specs:
+        x, hidden = random_input(spec.tokens, form.in_features, device), random_input(spec.tokens, 4096, device)
+        # Each call has a routing of its own, or few tokens would find their experts in L2.
+        routings = [_random_offsets(spec, device) for _ in range(8)] if form.experts else [None]
+        expected = matmul(x, copies[0], out_dtype=spec.out_dtype, offsets=routings[0]).float()
+        out, choices, us = torch.empty_like(expected, dtype=spec.out_dtype), candidates(spec, card), {}
+        for choice in choices:
+            if isinstance(choice.tile, Tile) and choice.microseconds <= within * choices[0].microseconds:
+                plan = build_plan(spec, choice, device.index)
+                execute = partial(plan.execute, workspace=x.new_empty(plan.workspace_bytes, dtype=torch.uint8))
+                check(execute(x, copies[0], out.fill_(torch.nan), routings[0]), expected)
+                count = max(2, math.ceil(min(_GRAPH_US / choices[0].microseconds, 24) / 2) * 2)
+                calls: list[Call] = []
+                for turn, weight, offsets in zip(range(count), cycle(copies), cycle(routings), strict=False):
+                    if spec.tokens <= _DECODE_TOKENS and turn % 2:  # in a model, half of the GEMMs follow a norm
+                        calls.append(partial(prepare, hidden, norm))
+                    calls.append(partial(execute, x, weight, out, offsets))
+                us[str(choice)] = round(Replay(calls, device, 1).median_us(_REPLAYS) * len(calls) / count, 2)
+        yield spec, us
+
+
+def _random_offsets(spec: Spec, device: torch.device) -> torch.Tensor:
+    counts = torch.randint(spec.form.experts, (spec.tokens,)).bincount(minlength=spec.form.experts)
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).to(device, torch.int32)
