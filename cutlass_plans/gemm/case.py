@@ -24,6 +24,7 @@ class Case:
         ends = [0, 0, 1, tokens - 7, tokens - 7, tokens]
         offsets = torch.tensor(ends, dtype=torch.int32, device=home) if form.experts else None
         x: Input
+        self._x: Input
         if spec.input_format == "bf16":
             room = _in_nan(tokens, form.in_features, torch.bfloat16, generator)
             x, self._x = _inner(room, form.in_features), _inner(room.to(device), form.in_features)

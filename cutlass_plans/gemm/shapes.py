@@ -18,7 +18,7 @@ _BY_NAME = {encoding.name: encoding for encoding in ENCODINGS}
 class Shape:
     """A weight of N x K.
 
-    `format` is bf16, fp8, nvfp4, mxfp4 or int4. For INT4 groups other than symmetric ones of 128 it is
+    `format` is bf16, fp8, fp8_block, nvfp4, mxfp4 or int4. For INT4 groups other than symmetric ones of 128 it is
     `weight.encoding.name`: int4g64, int4g128z (whole zero points), int4g32f (fractional ones) and so on.
     """
 

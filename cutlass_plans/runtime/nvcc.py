@@ -32,7 +32,7 @@ def find_nvcc() -> Path:
                 return path
     if on_path := shutil.which("nvcc"):
         return Path(on_path)
-    raise PlanError(f"nvcc was not found. Install it with `pip install 'cuda-toolkit[nvcc,cccl]<14'`, {_USE_A_BUNDLE}.")
+    raise PlanError(f"nvcc was not found. Install it: `pip install 'cuda-toolkit[nvcc,cccl]<13.1'`, {_USE_A_BUNDLE}.")
 
 
 @cache

@@ -15,7 +15,7 @@ from cutlass_plans.gemm.planning import plan_on
 from cutlass_plans.gemm.trial import small, trials
 from cutlass_plans.runtime import TARGETS, nvcc, store, write_bundle
 from cutlass_plans.runtime.bundle import add_to_bundle
-from cutlass_plans.weights import Encoding, Form, random_packed
+from cutlass_plans.weights import Encoding, Form, ceil_div, random_packed
 from cutlass_plans.weights.encoding import ENCODINGS
 from mirgemm import LLM
 from mirgemm.binaries import all_kernels
@@ -39,12 +39,11 @@ def test_a_trial_has_later_turns_refilled_stages_and_every_way_to_split_k(encodi
     for kernel in {*gemm_kernels(encoding, arch), *gemm_kernels(encoding, arch, deterministic=True)}:
         tile, launches = kernel.tile, trials(kernel, card)
         whole = [spec for spec, choice in launches if choice.split == 1 and not choice.stream_k]
-        turns = 2 if tile.persistent else 1
-        assert turns * max(spec.form.k_blocks for spec in whole) > kernel.stages * tile.k_blocks
+        longest = max(whole, key=lambda spec: spec.form.k_blocks)
+        blocks = small(card).multiprocessors * tile.blocks // tile.pair * tile.pair
+        turns = ceil_div(tile.count(longest.tokens, longest.form.rows), blocks) if tile.persistent else 1
+        assert turns * longest.form.k_blocks > kernel.stages * tile.k_blocks and (turns > 1) == tile.persistent
         assert any(spec.form.experts and spec.form.gate for spec in whole)
-        if tile.persistent:
-            counts = [tile.count(spec.tokens, spec.form.rows) for spec in whole if not spec.form.experts]
-            assert max(counts) > small(card).multiprocessors * tile.blocks // tile.pair * tile.pair
         assert any(choice.split > 1 for _, choice in launches) == (not tile.persistent)
         assert any(choice.stream_k for _, choice in launches) == tile.stream_k
 
