@@ -33,7 +33,7 @@ def test_a_second_turn_after_8000_tokens_computes_few_of_them_again(hybrid):
     llm = LLM(hybrid, device="cuda", deterministic=True, kv_cache_tokens=32768)
     params = SamplingParams(max_tokens=300, seed=1, ignore_eos=True, logprobs=1)
     (first,) = llm.generate(SYSTEM * 40, params)
-    turns = [first.prompt_token_ids + first.token_ids + [5, 6], first.prompt_token_ids[:-4] + [5, 6]]
+    turns = [[*first.prompt_token_ids, *first.token_ids, 5, 6], [*first.prompt_token_ids[:-4], 5, 6]]
     results = llm.generate(turns, params)
     assert all(len(each.prompt_token_ids) - each.num_cached_tokens < 300 for each in results)
     assert results == LLM(hybrid, deterministic=True, kv_cache_tokens=32768).generate(turns, params)
