@@ -1,4 +1,4 @@
-"""Tell, with no GPU and no download of weights, whether a model loads, in how much memory and on which plans."""
+"""Tell, with no GPU and no download of weights, whether a model loads and fits a card, and on which plans."""
 
 import argparse
 import re
@@ -16,19 +16,26 @@ if TYPE_CHECKING:
     from mirgemm.model.spec import ModelSpec
 
 _TOKENS = (1, 64, 4096)
+_H100_BYTES = 79 << 30  # that CUDA reports for an H100 of 80 GB, rounded down
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--plans", metavar="DIR", help="also check that this bundle has every binary")
     parser.add_argument("--arch", help="the GPU's target (default: sm_90a, or those of the bundle)")
+    parser.add_argument(
+        "--gpu-memory",
+        type=_memory,
+        metavar="GIB",
+        help="fail unless it fits a card of this size (default: tell of an H100)",
+    )
     parser.add_argument("--quick", action="store_true", help="check the tensors' headers, but do not read their values")
 
 
 def run(args: argparse.Namespace) -> None:
     from cutlass_plans import PlanError
     from cutlass_plans.runtime import Bundle, check_bundle, parse_arch
-    from mirgemm.binaries import all_kernels, precompile_flags
+    from mirgemm.binaries import kernels_of, precompile_flags
     from mirgemm.model.checkpoint import Checkpoint
     from mirgemm.model.loading import check_values, resolve
 
@@ -37,8 +44,8 @@ def run(args: argparse.Namespace) -> None:
         with suppress(PlanError):  # `check_bundle` says it again, with the remedy
             archs = list(Bundle.open(Path(args.plans).expanduser()).archs) or archs
     checkpoint, options = Checkpoint.open(args.model, args.revision, weights=False), model_options(args)
-    spec = resolve(checkpoint, options, archs[0])
-    kernels = {arch: all_kernels(checkpoint, options, arch) for arch in archs}
+    specs = {arch: resolve(checkpoint, options, arch) for arch in archs}
+    spec, kernels = specs[archs[0]], {arch: kernels_of(spec, arch) for arch, spec in specs.items()}
     if checkpoint.has_weights and not args.quick:
         check_values(spec)
         verdict = "It loads: the configs and every tensor were checked."
@@ -55,6 +62,39 @@ def run(args: argparse.Namespace) -> None:
         check_bundle(args.plans, every, args.model, precompile_flags(options, args.revision))
         print(f"The bundle {args.plans} has them all.")
     print(verdict)
+    fits, answer = _fit(spec, args.gpu_memory)
+    print(answer)
+    if args.gpu_memory and not fits:
+        raise ValueError(f"{checkpoint.name} needs more than --gpu-memory, {_size(args.gpu_memory)}.")
+
+
+def _memory(text: str) -> int:
+    """Cards are sold by the GiB, whichever way it is written."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *(?:([gm])(?:i?b)?)?", text.strip().lower())
+    if not found or not (count := int(float(found[1]) * (2**20 if found[2] == "m" else 2**30))):
+        raise argparse.ArgumentTypeError(f"expected a size such as 24, 80GB or 81559MiB, not {text!r}")
+    return count
+
+
+def _fit(spec: "ModelSpec", card_bytes: int | None) -> tuple[bool, str]:
+    from mirgemm.engine.capacity import default_capacity
+    from mirgemm.model.decoder import page_groups
+
+    description = spec.checkpoint.description
+    card = f"a card of {_size(card_bytes)}" if card_bytes else "an H100 of 80 GB"
+    card_bytes = card_bytes or _H100_BYTES
+    try:
+        capacity = default_capacity(description, page_groups(description)[0], spec.weight_bytes, card_bytes)
+    except ValueError:
+        if spec.weight_bytes >= card_bytes:
+            return False, f"It does not fit {card}: the weights alone take {_size(spec.weight_bytes)}."
+        return False, (
+            f"It does not fit {card} at the default settings: the weights and a step's activations leave no room for a "
+            "cache. It may with a higher gpu_memory_utilization, or a lower max_num_batched_tokens or max_num_seqs."
+        )
+    whole = "its whole" if capacity.context == description.max_positions else "a"
+    room = f"{whole} context of {capacity.context:,} tokens and {_size(capacity.cache_bytes)} of cache"
+    return True, f"It fits {card}, with {room}."
 
 
 def _summary(spec: "ModelSpec") -> Iterator[str]:
@@ -66,6 +106,8 @@ def _summary(spec: "ModelSpec") -> Iterator[str]:
     )
     yield f"weights   {_size(spec.weight_bytes)}"
     yield f"KV cache  {_size(description.kv_bytes_per_token)} a token"
+    if description.state_bytes:
+        yield f"states    {_size(description.state_bytes)} a sequence"
 
 
 def _layers(spec: "ModelSpec", arch: str) -> list[str]:
@@ -87,9 +129,10 @@ def _layers(spec: "ModelSpec", arch: str) -> list[str]:
 
 
 def _runs(numbers: list[int]) -> str:
-    """[0, 1, 2, 5] -> "0-2,5"."""
+    """[0, 1, 2, 5] -> "0-2,5". Layers of alternating kinds, which would take a line, are counted."""
     runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ",".join(spans) if len(spans) <= 4 else f"{','.join(spans[:2])},... ({len(numbers)})"
 
 
 def _kinds(kernels: Iterable["Kernel"]) -> str:

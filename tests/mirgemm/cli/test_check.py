@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -48,6 +49,22 @@ def test_values_are_read_if_they_are_there(check, tmp_path):
     assert "not their values" in check(sample.path, "--quick")
     (sample.path / "model.safetensors").unlink()
     assert "by its configs" in check(sample.path)
+
+
+def test_whether_it_fits_and_with_how_much_context(check, tmp_path):
+    config = {"model_type": "llama", "num_key_value_heads": 8, "max_position_embeddings": 131072}  # 11 GiB in BF16
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "fits an H100 of 80 GB, with its whole context of 131,072 tokens" in check(tmp_path)
+    sizes = ["24"], [" 24 GB"], ["24576MiB"], ["24", "--quantize", "fp8"]
+    found = [re.search(r"24.00 GiB, with a context of ([\d,]+)", check(tmp_path, "--gpu-memory", *s)) for s in sizes]
+    contexts = [int(each[1].replace(",", "")) for each in found]
+    assert 0 < contexts[0] == contexts[1] == contexts[2] < contexts[3] < 24 * 2**30 / (128 << 10)
+    for size in (8, 13):
+        assert "needs more than --gpu-memory" in check(tmp_path, "--gpu-memory", size, status=1)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"intermediate_size": 110080}))
+    assert "does not fit an H100 of 80 GB: the weights alone" in check(tmp_path)
+    with pytest.raises(SystemExit):
+        check(tmp_path, "--gpu-memory", "much")
 
 
 def test_a_bundle_is_checked_for_its_own_target(check, tmp_path):
