@@ -7,4 +7,4 @@ from .packing import LAYOUT_VERSION, Form, PackedWeight, pack, pack_gated, stack
 from .quantization import QUANTIZABLE, encode_e2m1, largest_group, parse_format, quantize, round_to_e2m1
 from .repacking import repack
 from .samples import random_packed
-from .weight import Weight, decode_e8m0, join_nibbles, split_nibbles
+from .weight import Weight, concatenate, decode_e8m0, join_nibbles, split_nibbles

@@ -1,6 +1,6 @@
 """A weight matrix as its format defines it, free of any quantizer's conventions and any kernel's layout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -175,6 +175,18 @@ class Weight:
 
     def __repr__(self) -> str:
         return f"Weight({self.encoding.name}, {list(self.shape)}, {self.device})"
+
+
+def concatenate(weights: Sequence[Weight]) -> Weight:
+    """One weight with the outputs of them all. They have one format, group size and set of tensors."""
+    first = weights[0]
+    by_row = {name: [getattr(each, name) for each in weights] for name in ("codes", "scales", "zeros", "row_scale")}
+    if first.row_scale is not None:
+        by_row["row_scale"] = [
+            s.flatten().expand(len(w.codes)) for s, w in zip(by_row["row_scale"], weights, strict=True)
+        ]
+    joined = {name: torch.cat(tensors) for name, tensors in by_row.items() if tensors[0] is not None}
+    return replace(first, **joined)  # type: ignore[arg-type]
 
 
 def _unpack_awq(name: str, words: Tensor) -> Tensor:

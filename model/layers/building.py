@@ -2,19 +2,31 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cutlass_plans.weights import Encoding, Form, Gate, PackedWeight, Weight, pack, pack_gated, stack_experts
+from cutlass_plans.weights import (
+    Encoding,
+    Form,
+    Gate,
+    PackedWeight,
+    Weight,
+    concatenate,
+    pack,
+    pack_gated,
+    stack_experts,
+)
 
 from ..choices import target_of
 from ..kernels.inputs import InputForm
 from .gemm import Gemm, with_best_layout
 from .projection import Projection
 
+_WEIGHTS_AT_ONCE = 1 << 25  # of experts that are packed together, which bounds the temporaries
 _log = logging.getLogger("mirgemm")
 
 
@@ -101,10 +113,26 @@ def _input_scales(shard: FusedShard) -> tuple[float | None, ...] | None:
 
 
 def _packed(shards: Sequence[FusedShard], form: Form) -> PackedWeight:
-    def one(expert: int) -> PackedWeight:
-        weights, biases = [shard.weights[expert] for shard in shards], [shard.biases[expert] for shard in shards]
-        if form.gate:
-            return pack_gated(weights[0], weights[1], biases, form.gate, block_scaled=form.block_scaled)
-        return pack(weights, biases, block_scaled=form.block_scaled)
+    if form.experts:
+        return stack_experts(_packed_experts(shards, form), form.experts)
+    return _pack([shard.weights[0] for shard in shards], [shard.biases[0] for shard in shards], form)
 
-    return stack_experts(map(one, range(form.experts)), form.experts) if form.experts else one(0)
+
+def _packed_experts(shards: Sequence[FusedShard], form: Form) -> Iterator[PackedWeight]:
+    """Packing takes dozens of launches, so small experts that need no padding go through it many at a time."""
+    unpadded = form.rows == len(shards) * form.out_features and (len(shards) == 1 or form.gate)
+    kinds = ({(w.group_size, w.row_scale is None) for w in shard.weights} for shard in shards)
+    joinable = unpadded and all(len(found) == 1 for found in kinds)
+    step = max(_WEIGHTS_AT_ONCE // (form.rows * form.in_features), 1) if joinable else 1
+    for first in range(0, form.experts, step):
+        experts = range(first, min(first + step, form.experts))
+        weights = [concatenate([shard.weights[e] for e in experts]) for shard in shards]
+        biases = [[bias for e in experts if (bias := shard.biases[e]) is not None] for shard in shards]
+        packed = _pack(weights, [torch.cat(own) if own else None for own in biases], form)
+        yield from map(replace(packed, form=form._replace(experts=len(experts))).expert, range(len(experts)))
+
+
+def _pack(weights: Sequence[Weight], biases: Sequence[Tensor | None], form: Form) -> PackedWeight:
+    if form.gate:
+        return pack_gated(weights[0], weights[1], biases, form.gate, block_scaled=form.block_scaled)
+    return pack(weights, biases, block_scaled=form.block_scaled)

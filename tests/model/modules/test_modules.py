@@ -9,7 +9,7 @@ from safetensors.torch import load, save
 from torch.nn.functional import rms_norm, silu
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cutlass_plans import Weight, quantize
+from cutlass_plans import Gate, Weight, quantize
 from mirgemm.model.layers import gemm
 from mirgemm.model.layers.building import FusedShard, build_projection
 from mirgemm.model.loading import load_weight
@@ -102,6 +102,17 @@ def test_weights_in_the_same_act_order_share_a_launch(launches):
     second, x = replace(weight(8, "int4"), group_index=first.group_index), torch.randn(3, K)
     assert error(ProjectionPack([first, second])(x)[1], exact(x, second)) < TOLERANCE
     assert launches == ["prepare", "matmul"]
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4", "int4"])
+@pytest.mark.parametrize(("n", "gate"), [(24, Gate.SILU), (20, Gate.SILU), (32, None), (24, None)])
+def test_experts_that_are_packed_together_are_as_if_packed_one_by_one(monkeypatch, format, n, gate):
+    monkeypatch.setattr("mirgemm.model.layers.building._WEIGHTS_AT_ONCE", 100 * K)
+    shards = [FusedShard([weight(n, format) for _ in range(5)], torch.randn(5, n)) for _ in range(2 if gate else 1)]
+    stacked = build_projection(shards, gate, stacked=True).gemms[0].weight
+    for e in range(5):
+        alone = build_projection([FusedShard([s.weights[e]], [s.biases[e]]) for s in shards], gate).gemms[0].weight
+        assert all(a is b or torch.equal(a, b) for a, b in zip(alone.tensors, stacked.expert(e).tensors, strict=True))
 
 
 @pytest.mark.parametrize("name", ["qwen3-nvfp4-ct", "llama-nvfp4-modelopt"])
