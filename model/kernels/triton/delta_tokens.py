@@ -97,10 +97,10 @@ def delta_step(
     q = (q * (tl.rsqrt(tl.sum(q * q) + L2_EPS) * DIM**-0.5)).to(tl.bfloat16).to(tl.float32)
     k = (k * tl.rsqrt(tl.sum(k * k) + L2_EPS)).to(tl.bfloat16).to(tl.float32)
 
+    # The output comes from the old state and the update, so that its sums do not wait for the new state.
     update = beta * (v - decay * tl.sum(state * k[:, None], 0))
-    state = state * decay + k[:, None] * update[None, :]
-    tl.store(matrix_of(new, head, DIM) + cells, state)
-    result = tl.sum(state * q[:, None], 0)
+    result = decay * tl.sum(state * q[:, None], 0) + tl.sum(q * k) * update
+    tl.store(matrix_of(new, head, DIM) + cells, state * decay + k[:, None] * update[None, :])
     tl.store(out, result * tl.rsqrt(tl.sum(result * result) / DIM + eps) * weights * silu(gate))
 
     remember(history, new_history, new_v, position, v_channels, read != write, CHANNELS, TAPS)
