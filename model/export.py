@@ -86,7 +86,7 @@ def check_destination(out: Path, overwrite: bool, source: Path | None = None) ->
 
 
 def _check_ignore(schemes: Schemes) -> None:
-    checkpoint, matrices = schemes.checkpoint, [matrix for group in schemes.checkpoint.products for matrix in group]
+    checkpoint, matrices = schemes.checkpoint, [matrix for group in schemes.checkpoint.fused_groups for matrix in group]
     if not any(map(schemes.quantizes, matrices)):
         raise ValueError(f"ignore is {list(schemes.options.ignore)}, which leaves no layer to quantize")
     layers = ["lm_head", *(matrix.name.replace("*", "0") for matrix in matrices)]
@@ -106,8 +106,8 @@ def _tensors(schemes: Schemes, device: torch.device, search: bool, plain: list[s
     tensors = checkpoint.tensors
     prefix = tensors.stored_names["model.norm.weight"].removesuffix("norm.weight")
     # Quantized experts are written one by one, and so are all that share a module with them.
-    modules = {_module(matrix) for group in checkpoint.products for matrix in group if schemes.quantizes(matrix)}
-    groups = [group for group in checkpoint.products if any(_module(matrix) in modules for matrix in group)]
+    modules = {_module(matrix) for group in checkpoint.fused_groups for matrix in group if schemes.quantizes(matrix)}
+    groups = [group for group in checkpoint.fused_groups if any(_module(matrix) in modules for matrix in group)]
     for group in tqdm(groups, "Quantizing", unit="projection", leave=False):
         for expert, layers in enumerate(checkpoint.read(group, device)):
             for matrix, (weight, bias) in zip(group, schemes.quantized(group, layers, search), strict=True):

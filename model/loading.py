@@ -63,7 +63,7 @@ def load_weight(
     checkpoint, device = Checkpoint.open(model, revision), torch.device(device)
     places = {
         one.name: (group, place, expert, one)
-        for group in checkpoint.products
+        for group in checkpoint.fused_groups
         for place, matrix in enumerate(group)
         for expert, one in enumerate(matrix.each_expert())
     }
@@ -84,5 +84,5 @@ def check_values(spec: ModelSpec) -> None:
     checkpoint, cpu = spec.checkpoint, torch.device("cpu")
     for vector in parts.vectors(checkpoint.description):
         checkpoint.read_vector(vector, cpu)
-    for group in tqdm(checkpoint.products, "Checking weights", unit="projection", leave=False, delay=1):
+    for group in tqdm(checkpoint.fused_groups, "Checking weights", unit="projection", leave=False, delay=1):
         deque(spec.schemes.read(group, cpu), maxlen=0)

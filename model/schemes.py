@@ -21,7 +21,7 @@ class Schemes:
 
     def __init__(self, checkpoint: Checkpoint, options: Options, arch: str | None) -> None:
         self.checkpoint, self.options, self.arch = checkpoint, options, arch
-        projections = [matrix for group in checkpoint.products for matrix in group if matrix.role == "projection"]
+        projections = [matrix for group in checkpoint.fused_groups for matrix in group if matrix.role == "projection"]
         self._ignored = {matrix for matrix in projections if _is_ignored(matrix, options.ignore)}
         self.group_size = 0  # for `quantize`: one for the whole model, so that its layers share their binaries
         if options.quantize:

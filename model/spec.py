@@ -61,7 +61,7 @@ class ModelSpec:
     def vector(self, vector: Vector) -> Tensor:
         """In float32."""
         self.vectors.add(vector)
-        return torch.ones(vector.length)
+        return torch.ones(vector.length, dtype=torch.float32)
 
     def needs(self, listing: Listing) -> None:
         """Notes the binaries that a layer launches beside those of its projections."""

@@ -109,7 +109,7 @@ def _recode_fp8_block(weight: Weight, scales: Tensor) -> Recoded:
 
     Both are stored times 2^120, since a kernel makes 2^-120 of a code's value.
     """
-    largest = scales.float().abs().amax(1, keepdim=True).clamp(min=torch.finfo().tiny)
+    largest = scales.float().abs().amax(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
     relative = scales / largest * 2.0**120
     high = relative.bfloat16()
     low = relative - high

@@ -41,10 +41,6 @@ class Parts:
     def __or__(self, other: "Parts") -> "Parts":
         return Parts(self.groups | other.groups, self.vectors | other.vectors)
 
-    @property
-    def products(self) -> list[tuple[Matrix, ...]]:
-        return list(self.groups.values())
-
 
 def embedding(description: Description) -> Matrix:
     return Matrix(EMBEDDING, (description.vocab_size, description.hidden_size), role="embedding")
@@ -101,7 +97,8 @@ def layers(description: Description) -> Iterator[Parts]:
 
 def groups(description: Description) -> list[tuple[Matrix, ...]]:
     """All matrices but the embedding and the head, those that share an input together."""
-    return [group for parts in (*layers(description), per_layer_embeddings(description)) for group in parts.products]
+    inner = (*layers(description), per_layer_embeddings(description))
+    return [group for parts in inner for group in parts.groups.values()]
 
 
 def matrices(description: Description) -> list[Matrix]:

@@ -77,7 +77,7 @@ class Checkpoint:
         return self.embedding if tied else parts.head(self.description)
 
     @property
-    def products(self) -> list[tuple[Matrix, ...]]:
+    def fused_groups(self) -> list[tuple[Matrix, ...]]:
         """All matrices, those that share an input together."""
         ends = dict.fromkeys((self.embedding, self.head))
         return [*parts.groups(self.description), *((matrix,) for matrix in ends)]
@@ -96,7 +96,7 @@ class Checkpoint:
         return list(dict.fromkeys(found))
 
     def read(self, group: Sequence[Matrix], device: torch.device) -> Iterator[list[Linear]]:
-        """The matrices of one of `products`: once for each expert, or once if they are dense."""
+        """The matrices of one of `fused_groups`: once for each expert, or once if they are dense."""
         if stack := self._stack(group):
             return stack.read(device)
         experts = zip(*(matrix.each_expert() for matrix in group), strict=True)
@@ -121,7 +121,7 @@ class Checkpoint:
         if self.has_headers:
             for vector in parts.vectors(self.description):
                 self.tensors.expect(vector.name, FLOATS, vector.stored_shape or (vector.length,))
-            for group in self.products:
+            for group in self.fused_groups:
                 stack = self._stack(group)
                 shared = stack and stack.scheme()
                 for one in (one for matrix in group for one in matrix.each_expert()):

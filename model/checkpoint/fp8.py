@@ -75,11 +75,14 @@ def fp8_weight(module: Module, blocks: Iterable[Block], device: torch.device, sc
     if scales.numel() == 1:
         module.tensors.check_tensor_scale(module.path(scale), scales.item(), codes)
     if block := _block_shapes(module, blocks).get(tuple(scales.shape)):
-        return with_block_scales(codes, scales.flatten(1), block)
+        return with_block_scales(codes, scales.view(block_grid(module.shape, block)), block)
     return Weight("fp8", codes, row_scale=scales.flatten())
 
 
 def _block_shapes(module: Module, blocks: Iterable[Block]) -> dict[tuple[int, ...], Block]:
-    """The block that each shape of scales stands for. Model Optimizer keeps an axis of 1 after each of the two."""
-    grids = {block_grid(module.shape, block): block for block in blocks}
-    return {shape: block for (n, k), block in grids.items() for shape in ((n, k), (n, 1, k, 1))}
+    """The block that each shape of scales stands for. Model Optimizer adds two axes, or drops all from one scale."""
+    shapes: dict[tuple[int, ...], Block] = {}
+    for block in blocks:
+        n, k = block_grid(module.shape, block)
+        shapes |= dict.fromkeys([(n, k), (n, 1, k, 1), *(SCALAR if n == k == 1 else ())], block)
+    return shapes

@@ -21,7 +21,7 @@ def matches_layer(patterns: Iterable[str], name: str) -> bool:
 
 def _matches(pattern: str, name: str) -> bool:
     if not pattern.startswith("re:"):
-        return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+        return fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
     try:
         return re.match(pattern[3:], name) is not None
     except re.error as error:

@@ -30,7 +30,7 @@ def limit(subject: Subject, workload: Workload, context: float, machine: Machine
         nbytes += bytes_of(matrix)
         multiplications += tokens * matrix.shape[0] * matrix.shape[1]
     for layer, names in zip(description.layers, parts.layers(description), strict=True):
-        for matrix in (matrix for product in names.products for matrix in product):
+        for matrix in (matrix for group in names.groups.values() for matrix in group):
             used, read = 1, 1.0
             if matrix.experts and (routing := layer.feed_forward.routing):
                 # Each token is taken to choose its experts at random.

@@ -65,6 +65,6 @@ def _random(path: Path, format: str | None, layers: int | None) -> Checkpoint:
 
 
 def _stored_format(checkpoint: Checkpoint) -> str:
-    matrices = (matrix for product in checkpoint.products for matrix in product)
+    matrices = (matrix for group in checkpoint.fused_groups for matrix in group)
     formats = (checkpoint.schemes(matrix)[0].encoding.format for matrix in matrices)
     return next((format for format in formats if format != "bf16"), "bf16")

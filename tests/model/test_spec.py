@@ -32,7 +32,7 @@ def test_the_configs_alone_tell_every_binary_the_formats_and_the_memory(monkeypa
     decoder = load_decoder(checkpoint, options, "cpu")
     listed = set(decoder_kernels(checkpoint, options, "sm_90a"))
     assert launched_by(decoder, monkeypatch, "sm_90a") <= listed <= set(decoder_kernels(bare, options, "sm_90a"))
-    assert all(bare.schemes(m) == checkpoint.schemes(m) for matrices in checkpoint.products for m in matrices)
+    assert all(bare.schemes(m) == checkpoint.schemes(m) for matrices in checkpoint.fused_groups for m in matrices)
     assert resolve(bare, options, None).weight_bytes == pytest.approx(decoder.weight_bytes, rel=0.02)
 
 

@@ -59,7 +59,7 @@ def test_ignored_layers_stay_in_bf16_and_the_config_says_so(tmp_path, capsys, ca
     assert torch.equal(load_weight(out, down).codes, load_weight(source, down).codes)
     for _ in ("by the tensors", "by the config"):
         checkpoint = Checkpoint.open(out, weights=False)
-        found = {m.name.removeprefix("model.layers."): m for group in checkpoint.products for m in group}
+        found = {m.name.removeprefix("model.layers."): m for group in checkpoint.fused_groups for m in group}
         assert {name: str(checkpoint.schemes(found[name])[0]) for name in formats} == formats
         (out / "model.safetensors").unlink(missing_ok=True)
     for pattern, message in (("experts.1", "only some"), ("layers", "no layer to quantize"), ("re:(", "invalid")):

@@ -252,6 +252,7 @@ def test_load_weight_finds_one_of_the_stacked_experts_and_suggests_names():
         Q,
         "q_proj",
         "model.layers.0*",
+        "model.layers.0.",
         "*.self_attn",
         r"re:.*\.q_proj$",
         "model.language_model.layers.0.self_attn*",
@@ -264,7 +265,7 @@ def test_ignore_lists_without_the_tensors(copy, pattern):
     with sample.json() as config:
         config["quantization_config"]["ignore"].append(pattern)
     checkpoint = Checkpoint.open(sample.path, weights=False)
-    first, last = checkpoint.products[0][0], checkpoint.products[-3][0]
+    first, last = checkpoint.fused_groups[0][0], checkpoint.fused_groups[-3][0]
     assert [checkpoint.schemes(matrix)[0].encoding.format for matrix in (first, last)] == ["bf16", "int4"]
 
 
@@ -273,7 +274,7 @@ def predicted(sample, quantization_config, *names):
     with sample.json() as config:
         config["quantization_config"] = quantization_config
     checkpoint = Checkpoint.open(sample.path, weights=False)
-    matrices = {matrix.name: matrix for group in checkpoint.products for matrix in group}
+    matrices = {matrix.name: matrix for group in checkpoint.fused_groups for matrix in group}
     return [str(checkpoint.schemes(matrices[name])[0]) for name in names]
 
 
