@@ -159,12 +159,13 @@ def _block(weights: Settings) -> Block:
 
 def quantization_config(format: str, group: int, plain: Sequence[str]) -> dict[str, Any]:
     """The config of a checkpoint whose linear layers, but for `plain`, are as `quantize` makes them."""
-    weights = {"num_bits": 4, "group_size": group, "symmetric": True, "dynamic": False} | {
+    own: dict[str, dict[str, Any]] = {
         "nvfp4": {"type": "float", "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
         "mxfp4": {"type": "float", "strategy": "group", "scale_dtype": "torch.uint8"},
         "int4": {"type": "int", "strategy": "group"},
         "fp8": {"type": "float", "strategy": "channel", "num_bits": 8, "group_size": None},
-    }[format]
+    }
+    weights = {"num_bits": 4, "group_size": group, "symmetric": True, "dynamic": False} | own[format]
     name = _FORMAT_NAMES[format]
     return {
         "quant_method": "compressed-tensors",

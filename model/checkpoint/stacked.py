@@ -95,8 +95,9 @@ class Stack:
         codes, scales = (self._by_output(self._tensors.read(self._stem + s, device)) for s in ("", "_weight_scale"))
         inputs = self._read_scalars("_input_scale") if self._has("_input_scale") else [None] * self._experts
         for e, row_scale in enumerate(self._tensor_scales("_weight_scale_2", codes)):
-            own = (tensor[e].contiguous() for tensor in (codes, scales))
-            yield Weight("nvfp4", *own, row_scale=row_scale, input_scale=inputs[e])
+            yield Weight(
+                "nvfp4", codes[e].contiguous(), scales[e].contiguous(), row_scale=row_scale, input_scale=inputs[e]
+            )
 
     def _fp8_scheme(self) -> Scheme:
         self._expect("", [torch.float8_e4m3fn], self._stored(*self._shape))
