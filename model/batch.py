@@ -28,6 +28,9 @@ class Batch:
     Entries outside a sequence's length or its group's window are never read. For a group of states, a sequence reads
     the page `table[0]`, unless it starts at position 0 and so from zeros, and after its last row writes `table[1]`.
     The two may be the same. No sequence reads a page that another writes in the same pass.
+
+    In a batch that `verifies`, no sequence decodes and each has a few rows, of which the last may be drafts. For a
+    group of states, `table[2]` is the number of those, and the state that is written is the one before them.
     """
 
     tokens: Tensor  # [rows]
@@ -37,6 +40,7 @@ class Batch:
     tables: Sequence[Tensor]  # for each page group
     slots: Sequence[Tensor]  # for each page group, [rows]: page * PAGE_TOKENS + position % PAGE_TOKENS; not for states
     decodes: int = 0
+    verifies: bool = False
 
     @property
     def is_decode(self) -> bool:

@@ -1,6 +1,6 @@
 """The one decoder that runs every architecture, in every format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -46,8 +46,17 @@ class Decoder:
     def device(self) -> torch.device:
         return self.embedding.device
 
-    def forward(self, batch: Batch, cache: Cache, out: Tensor | None = None) -> Tensor:
-        """Updates the cache, and returns the batch's hidden states [rows, hidden size], in `out` if it is given."""
+    def forward(
+        self,
+        batch: Batch,
+        cache: Cache,
+        out: Tensor | None = None,
+        after_layer: Callable[[int, Tensor], object] | None = None,
+    ) -> Tensor:
+        """Updates the cache, and returns the batch's hidden states [rows, hidden size], in `out` if it is given.
+
+        `after_layer` is shown each layer's index and its hidden states, which the next layer overwrites.
+        """
         hidden = embed(self.embedding, batch.tokens, self.description.embedding_scale, out)
         per_layer = self.per_layer_table(batch.tokens, hidden) if self.per_layer_table else None
         for index, layer in enumerate(self.layers):
@@ -58,6 +67,8 @@ class Decoder:
                 hidden = layer.feed_forward(hidden)
                 if layer.per_layer_input and per_layer is not None:
                     hidden = layer.per_layer_input(hidden, per_layer[:, index])
+            if after_layer:
+                after_layer(index, hidden)
         return hidden
 
     def logits(self, hidden: Tensor, rows: Tensor | None = None, out: Tensor | None = None) -> Tensor:

@@ -40,6 +40,7 @@ class AttentionDescription:
     gated: bool = False  # in the Q projection each head's query is followed by a gate, whose sigmoid scales its output
     query_scaling: QueryScaling | None = None
     kv_source: int | None = None  # an earlier layer whose keys and values this one reads, having none of its own
+    causal: bool = True  # else a row also sees the later rows of its sequence, as in a drafter's block
 
     @property
     def query_step(self) -> int:

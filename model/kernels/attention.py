@@ -43,17 +43,18 @@ def reference_attention(
         out[start:end] = 0
         for first in range(start, end if length else start, _DEFINITION_ROWS):
             rows = slice(first, min(first + _DEFINITION_ROWS, end))
-            out[rows] = _attend_from(first + length - end, q[rows], heads, context.pages, table)
+            out[rows] = _attend_from(first + length - end, length, q[rows], heads, context.pages, table)
     return out.flatten(1)
 
 
-def _attend_from(position: int, q: Tensor, heads: Heads, pages: Tensor, table: Tensor) -> Tensor:
+def _attend_from(position: int, length: int, q: Tensor, heads: Heads, pages: Tensor, table: Tensor) -> Tensor:
     """`q` is [consecutive tokens, KV head, head of the group, feature], and its first token is at `position`."""
-    keys = torch.arange(max(0, position + 1 - heads.window), position + len(q), device=q.device)
+    causal = heads.description.causal
+    keys = torch.arange(max(0, position + 1 - heads.window), position + len(q) if causal else length, device=q.device)
     k, v = pages[table[keys // PAGE_TOKENS], :, :, keys % PAGE_TOKENS].double().unbind(2)
     behind = (position + torch.arange(len(q), device=q.device)[:, None] - keys)[:, None, None]
     scores = torch.einsum("thgd,khd->thgk", q.double(), k) * heads.scale
-    scores.masked_fill_((behind < 0) | (behind >= heads.window), -math.inf)
+    scores.masked_fill_(((behind < 0) & causal) | (behind >= heads.window), -math.inf)
     sinks = heads.sinks.view(*q.shape[1:3], 1).expand(len(q), -1, -1, -1)
     weights = (torch.cat([scores, sinks], -1) * math.log(2)).softmax(-1)[..., :-1]
     return torch.einsum("thgk,khd->thgd", weights, v)
@@ -66,7 +67,7 @@ def attend(q: Tensor, heads: Heads, context: Context, deterministic: bool = Fals
     With `deterministic`, a row's bits depend on nothing but its own sequence.
     """
     description, rows, sequences = heads.description, q.shape[0], context.lengths.shape[0]
-    split = context.is_decode and rows * description.kv_heads < _SPLIT_BELOW
+    split = (context.is_decode or context.verifies) and sequences * description.kv_heads < _SPLIT_BELOW
     function, tile = _attend(description, arch_of(q), deterministic or split)
     out = torch.empty_like(q) if out is None else out
     partials = (
@@ -84,7 +85,7 @@ def attend(q: Tensor, heads: Heads, context: Context, deterministic: bool = Fals
 
 
 def attend_kernels(description: AttentionDescription, arch: str, deterministic: bool, decode: bool) -> list[Kernel]:
-    """`decode` says whether `attend` will be given decode batches too."""
+    """`decode` says whether `attend` will be given batches that decode or verify too."""
     functions = [_attend(description, arch, deterministic)[0]]
     if decode:
         functions += [_attend(description, arch, True)[0], _merge(description)]
@@ -119,6 +120,7 @@ def _attend(description: AttentionDescription, arch: str, lanes: bool) -> tuple[
         LANES=_LANES if lanes else 1,
         RUN=_RUN_KEYS // tile.keys if lanes else 1,
         PAGE=PAGE_TOKENS,
+        CAUSAL=description.causal,
     )
     return function, tile
 

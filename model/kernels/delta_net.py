@@ -1,7 +1,8 @@
 """Gated DeltaNet between its projections: the convolution, the gated delta rule, and the gated norm.
 
 A sequence that decodes takes the fused step, in any batch, and the others the chunked form. The two round
-differently, so with `deterministic` every row takes a scan over tokens instead.
+differently, so with `deterministic` every row takes a scan over tokens instead. So do the few rows of a batch that
+verifies drafts.
 """
 
 from functools import cache
@@ -47,16 +48,17 @@ def delta_net(
     inputs = (qkv, qkv.stride(0), b, b.stride(0), a, a.stride(0), heads.taps, heads.rates, heads.dt_biases)
     gating = (z, z.stride(0), heads.norm.weight, heads.norm.eps)
 
-    if deterministic or not context.is_decode:
-        part = context if deterministic else context.prefill_part()
+    by_token = deterministic or context.verifies
+    if by_token or not context.is_decode:
+        part = context if by_token else context.prefill_part()
         states, sequences = _states(part), part.lengths.shape[0]
         vectors = qkv.new_empty(rows, description.channels)
         betas, decays = qkv.new_empty(2, value_heads, rows, dtype=torch.float32)
         blocks = (rows // _CONVOLVED_ROWS + sequences) * (2 * description.key_heads + value_heads)
-        functions.convolve.launch((blocks,), vectors, betas, decays, rows, *states, sequences, *inputs)
-        if deterministic:
+        functions.convolve.launch((blocks,), vectors, betas, decays, rows, *states, sequences, *inputs, part.verifies)
+        if by_token:
             programs = sequences * out.shape[1] // _TOKEN_VALUES
-            functions.scan_tokens.launch((programs,), out, vectors, betas, decays, rows, *states)
+            functions.scan_tokens.launch((programs,), out, vectors, betas, decays, rows, *states, part.verifies)
         else:
             squares, blocks = qkv.new_empty(value_heads, rows, 2, _CHUNK), (rows // _CHUNK + sequences) * value_heads
             functions.solve_chunks.launch(
@@ -65,7 +67,7 @@ def delta_net(
             programs = sequences * out.shape[1] // dict(functions.scan_chunks.constants)["VALUES"]
             functions.scan_chunks.launch((programs,), out, squares, vectors, decays, rows, *states)
         functions.gated_norm.launch((ceil_div(rows * value_heads, _NORMED_HEADS),), out, rows * value_heads, *gating)
-    if not deterministic:  # last, so that it replaces what the norm made of its rows
+    if not by_token:  # last, so that it replaces what the norm made of its rows
         functions.delta_step.launch((context.decodes * value_heads,), out, *_states(context), *inputs, *gating)
     return out
 
@@ -102,7 +104,7 @@ def _functions(description: DeltaNetDescription, arch: str) -> _Functions:
     return _Functions(
         function(
             "delta_rows:convolve",
-            f"*fp32 *fp32 i32 {states} i32 {inputs}",
+            f"*fp32 *fp32 i32 {states} i32 {inputs} i32",
             **layout,
             TAPS_BLOCK=power_of_two(description.taps),
             ROWS=_CONVOLVED_ROWS,
@@ -111,7 +113,11 @@ def _functions(description: DeltaNetDescription, arch: str) -> _Functions:
         ),
         function("delta_rows:gated_norm", f"i32 {gating}", INTERLEAVED=description.interleaved, HEADS=_NORMED_HEADS),
         function(
-            "delta_tokens:scan_tokens", f"*bf16:16 *fp32 *fp32 i32 {states}", warps=1, VALUES=_TOKEN_VALUES, STAGES=4
+            "delta_tokens:scan_tokens",
+            f"*bf16:16 *fp32 *fp32 i32 {states} i32",
+            warps=1,
+            VALUES=_TOKEN_VALUES,
+            STAGES=4,
         ),
         function(
             "delta_chunks:solve_chunks",

@@ -41,12 +41,12 @@ def reference(
     betas, decays = b.double().sigmoid(), (-heads.rates * softplus(a.double() + heads.dt_biases)).exp()
     out = qkv.new_zeros(len(qkv), description.value_heads, description.head_dim)
     sequences = zip(
-        pairwise(context.starts.tolist()), context.lengths.tolist(), context.table[:, :2].tolist(), strict=True
+        pairwise(context.starts.tolist()), context.lengths.tolist(), context.table[:, :3].tolist(), strict=True
     )
-    for (start, end), length, (read, write) in sequences:
+    for (start, end), length, (read, write, *drafts) in sequences:
         if not length:
             continue
-        position = length - (end - start)
+        position, certain = length - (end - start), end - start - (drafts[0] if context.verifies else 0)
         matrices, history = state_views(context.pages[read], description)
         state = matrices if position else torch.zeros_like(matrices)
         earlier = torch.arange(position + 1 - description.taps, position, device=qkv.device)
@@ -56,9 +56,10 @@ def reference(
             update = betas[row, :, None, None] * (v[:, None] - k[:, None] @ decayed)
             state = decayed.addcmul_(k[..., None], update).float()
             out[row] = (q[:, None] @ state.double())[:, 0]
-        matrices, history = state_views(context.pages[write], description)
-        matrices.copy_(state)
-        history[(earlier + end - start) % description.taps] = inputs[end - start :]
+            if row + 1 == start + certain:
+                matrices, history = state_views(context.pages[write], description)
+                matrices.copy_(state)
+                history[(earlier + certain) % description.taps] = inputs[certain : certain + len(earlier)]
     return (normalized(out, heads.norm.eps) * heads.norm.weight * silu(z.double()).view_as(out)).flatten(1).bfloat16()
 
 

@@ -60,11 +60,12 @@ class Context(NamedTuple):
     starts: Tensor
     lengths: Tensor
     decodes: int
+    verifies: bool = False
 
     @staticmethod
     def of(batch: Batch, group: int, pages: Tensor) -> "Context":
         table, slots = batch.tables[group], batch.slots[group]
-        return Context(pages, table, slots, batch.positions, batch.starts, batch.lengths, batch.decodes)
+        return Context(pages, table, slots, batch.positions, batch.starts, batch.lengths, batch.decodes, batch.verifies)
 
     @property
     def is_decode(self) -> bool:

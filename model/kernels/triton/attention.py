@@ -71,6 +71,7 @@ def attend(
     LANES: tl.constexpr,
     RUN: tl.constexpr,
     PAGE: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ):
     kv_head = tl.program_id(0) % KV_HEADS
     block = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # a sequence's longest rows go first
@@ -93,7 +94,7 @@ def attend(
 
     first_position = length - count + first_query // GROUP
     begin = tl.maximum(first_position + 1 - window, 0)
-    end = tl.minimum(length - count + (first_query + QUERIES - 1) // GROUP + 1, length)
+    end = tl.minimum(length - count + (first_query + QUERIES - 1) // GROUP + 1, length) if CAUSAL else length
     table += sequence * table_stride
     pages += kv_head * 2 * PAGE * DIM
     split = tl.num_programs(1) > 1
@@ -123,7 +124,8 @@ def attend(
                 scores = tl.dot(q_tile, tl.trans(k_tile))
                 if (first_key + KEYS - 1 > first_position) | (first_key < end - window):
                     behind = positions[:, None] - keys[None, :]
-                    scores = tl.where((behind >= 0) & (behind < window), scores, -float("inf"))
+                    seen = behind >= 0 if CAUSAL else keys[None, :] < length
+                    scores = tl.where(seen & (behind < window), scores, -float("inf"))
                 new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
                 terms = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
                 decay = tl.exp2(peak - new_peak)

@@ -115,6 +115,7 @@ def convolve(
     taps,
     rates,
     dt_biases,
+    verifies,  # whether the table also has the number of last rows that are drafts
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # value heads to a key head
     DIM: tl.constexpr,
@@ -170,6 +171,8 @@ def convolve(
 
     if first == start:  # only a sequence's first block reads the history, so that block may replace it
         ages = tl.arange(0, TAPS_BLOCK)
+        drafts = tl.load(table + 2, verifies != 0, 0)
+        end, length = end - drafts, length - drafts
         latest = load_inputs(
             x, qkv_stride, history, end - TAPS + 1 + ages, start, end, length, CHANNELS, DIM, TAPS, ALIGNMENT
         )

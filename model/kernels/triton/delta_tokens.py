@@ -122,6 +122,7 @@ def scan_tokens(
     table_stride,
     starts,
     lengths,
+    verifies,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -143,13 +144,17 @@ def scan_tokens(
     state = tl.load(matrix + cells, length > end - start, 0.0)
     chain()
 
-    for row in tl.range(start, end, num_stages=STAGES):
-        own = vectors + tl.cast(row, tl.int64) * CHANNELS
-        q = tl.load(own + head // GROUP * DIM + keys).to(tl.float32)[:, None]
-        k = tl.load(own + (KEY_HEADS + head // GROUP) * DIM + keys).to(tl.float32)[:, None]
-        v = tl.load(own + 2 * KEY_HEADS * DIM + feature + values).to(tl.float32)
-        beta, decay = tl.load(betas + head * row_count + row), tl.exp2(tl.load(decays + head * row_count + row))
-        update = beta * tl.fma(-decay, tl.sum(state * k, 0), v)
-        state = tl.fma(k, update[None, :], state * decay)
-        tl.store(out + tl.cast(row, tl.int64) * HEADS * DIM + feature + values, tl.sum(state * q, 0))
-    tl.store(matrix_of(states + tl.load(table + sequence * table_stride + 1) * state_stride, head, DIM) + cells, state)
+    certain = end - tl.load(table + sequence * table_stride + 2, verifies != 0, 0)
+    for part in range(tl.where(certain < end, 2, 1)):  # the rows whose state is kept, and then any drafts
+        for row in tl.range(tl.where(part == 0, start, certain), tl.where(part == 0, certain, end), num_stages=STAGES):
+            own = vectors + tl.cast(row, tl.int64) * CHANNELS
+            q = tl.load(own + head // GROUP * DIM + keys).to(tl.float32)[:, None]
+            k = tl.load(own + (KEY_HEADS + head // GROUP) * DIM + keys).to(tl.float32)[:, None]
+            v = tl.load(own + 2 * KEY_HEADS * DIM + feature + values).to(tl.float32)
+            beta, decay = tl.load(betas + head * row_count + row), tl.exp2(tl.load(decays + head * row_count + row))
+            update = beta * tl.fma(-decay, tl.sum(state * k, 0), v)
+            state = tl.fma(k, update[None, :], state * decay)
+            tl.store(out + tl.cast(row, tl.int64) * HEADS * DIM + feature + values, tl.sum(state * q, 0))
+        if part == 0:
+            written = states + tl.load(table + sequence * table_stride + 1) * state_stride
+            tl.store(matrix_of(written, head, DIM) + cells, state)

@@ -66,6 +66,15 @@ def test_deterministic_rows_have_the_same_bits_in_prefill_and_decode(device, cas
     assert error(prefill, attend.reference(*layer.arguments((0, 250, 300)))) < 4e-3
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_a_few_rows_of_each_sequence_split_along_the_keys(device, causal):
+    layer = Layer(replace(CASES["window and sinks"], causal=causal), [300, 20], device)
+    q, heads, context = layer.arguments((0, 250, 262), None, (1, 17, 20))
+    got = attend(q, heads, context._replace(verifies=True))
+    assert error(got, attend.reference(q, heads, context)) < 4e-3
+    assert torch.equal(got, attend(q, heads, context, True))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_long_sequences_and_a_batch_too_large_to_split(deterministic):

@@ -32,7 +32,7 @@ class Layer:
     def states(self):
         return torch.full((PAGES, self.description.state_bytes + 16), 255, dtype=torch.uint8, device=self.device)
 
-    def run(self, operation, states, chunks, deterministic=False):
+    def run(self, operation, states, chunks, deterministic=False, drafts=None):
         """A chunk is (sequence, first position, end), then the pages to read and to write; or rows of padding."""
         rows, fields, real = [], [], []
         for chunk in chunks:
@@ -52,6 +52,9 @@ class Layer:
         if self.description.interleaved:
             qkv, b = z, a = x.tensor_split([sum(self.widths[:2])], 1)
         context = Context(states, fields[:, :2], None, None, starts, fields[:, 2].contiguous(), decodes)
+        if drafts:
+            table = torch.column_stack([context.table, fields.new_tensor(drafts)])
+            context = context._replace(table=table, decodes=0, verifies=True)
         return operation(qkv, z, b, a, self.heads, context, deterministic)[real]
 
     def assert_matches_the_reference(self, *steps, deterministic=False):
@@ -118,3 +121,12 @@ def cut_in_two_ways(layer, operation, length):
 def test_deterministic_bits_depend_on_no_cut_or_neighbour(device):
     layer, length = (Layer(PUBLISHED, device), 200) if device == "cuda" else (Layer(SMALL, device), 36)
     assert error(cut_in_two_ways(layer, delta_net, length), cut_in_two_ways(layer, delta_net.reference, length)) < 0.004
+
+
+@pytest.mark.parametrize("operation", [delta_net, delta_net.reference], ids=["kernel", "reference"])
+def test_drafts_get_their_outputs_and_leave_no_trace_in_the_state(device, operation):
+    layer = Layer(PUBLISHED if device == "cuda" else SMALL, device)
+    whole, states = layer.run(operation, layer.states(), [(0, 0, 9)], True), layer.states()
+    assert torch.equal(layer.run(operation, states, [(0, 0, 7), 2], drafts=[3, 0]), whole[:7])
+    assert torch.equal(layer.run(operation, states, [(0, 4, 8, 0, 1)], drafts=[3]), whole[4:8])
+    assert torch.equal(layer.run(operation, states, [(0, 5, 9, 1, 1)], drafts=[0]), whole[5:])
