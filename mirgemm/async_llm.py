@@ -14,6 +14,7 @@ from mirgemm.engine.request import Update
 from mirgemm.engine.thread import Engine
 from mirgemm.frontend import Prompt
 from mirgemm.progress import Progress
+from mirgemm.rollouts import NamedTensors
 from mirgemm.sampling_params import SamplingParams
 from mirgemm.spellings import also_spelled
 from mirgemm.text.chat import Chat
@@ -71,6 +72,20 @@ class AsyncLLM(Driver):
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return await asyncio.to_thread(self._frontend.detokenize, token_ids, skip_special_tokens)
+
+    async def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Another thread reads the tensors, on the default stream. It finishes even if the task is cancelled."""
+        await asyncio.to_thread(self._rollouts.update_weights, named_tensors)
+
+    async def sleep(self, level: int = 1) -> None:
+        await asyncio.to_thread(self._rollouts.sleep, level)
+
+    async def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        await asyncio.to_thread(self._rollouts.wake_up, tags)
+
+    async def reset_prefix_cache(self) -> bool:
+        await asyncio.to_thread(self._rollouts.reset_prefix_cache)
+        return True
 
     async def aclose(self) -> None:
         """`close`, which waits for the current step, on another thread."""

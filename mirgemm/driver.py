@@ -26,13 +26,16 @@ from mirgemm.engine.thread import Engine
 from mirgemm.engine.worker import Worker
 from mirgemm.frontend import Frontend
 from mirgemm.model.checkpoint import Checkpoint
-from mirgemm.model.loading import Options, load, resolve
+from mirgemm.model.choices import checked_choice
+from mirgemm.model.loading import Options, load_live, resolve
+from mirgemm.rollouts import Rollouts
 from mirgemm.sampling_params import SamplingParams, is_integer
 from mirgemm.stats import Stats
 from mirgemm.text.chat import Chat
 from mirgemm.text.messages import Conversation
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+_LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 
 
 class Driver:
@@ -56,6 +59,7 @@ class Driver:
         plans: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         enforce_eager: bool = False,
+        logprobs_mode: str = "raw_logprobs",
         **vllm_arguments: Any,
     ) -> None:
         quantization = vllm_arguments.pop("quantization", None)
@@ -63,6 +67,7 @@ class Driver:
         options = Options(quantize=quantize, activations=activations, deterministic=deterministic)
         limits = Limits(max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_tokens, gpu_memory_utilization)
         seed = SamplingParams(seed=seed).seed
+        processed = checked_choice("logprobs_mode", logprobs_mode, _LOGPROBS_MODES) == "processed_logprobs"
         self.device = choose_device(device)
         arch = device_arch(self.device) if self.device.type == "cuda" else None
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model, revision)
@@ -77,7 +82,7 @@ class Driver:
             kernels = kernels_of(spec, arch) if arch else []
             compiled = _start_preloading(kernels, self.device)
             self._frontend = Frontend(checkpoint, seed)
-            decoder = load(spec, self.device)
+            decoder, weights = load_live(spec, self.device)
             # The process's peak so far, before the KV cache takes the rest.
             self.peak_loading_bytes = torch.cuda.max_memory_allocated(self.device) if arch else None
             compiled()
@@ -85,10 +90,11 @@ class Driver:
             groups = decoder.page_groups
             capacity = size_capacity(limits, decoder.description, groups, decoder.weight_bytes, self.device)
             with explaining_memory(self.device, "the KV cache", "Lower kv_cache_tokens or gpu_memory_utilization."):
-                worker = Worker(decoder, capacity, use_graphs=not enforce_eager)
+                worker = Worker(decoder, capacity, use_graphs=not enforce_eager, processed_logprobs=processed)
 
         launching = partial(_launching, self.device, binaries)
         self._engine = Engine(partial(Core, worker, capacity, enable_prefix_caching, launching))
+        self._rollouts = Rollouts(self._engine, decoder, weights, binaries)
         weakref.finalize(self, self._engine.close).atexit = False
         self.name, self.formats, self.weight_bytes = checkpoint.name, decoder.formats, decoder.weight_bytes
         self.max_model_len = self._frontend.context = capacity.context
@@ -105,6 +111,10 @@ class Driver:
     def error(self) -> Exception | None:
         """What every call now raises, once the engine has been closed or has failed for good."""
         return self._engine.error
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._rollouts.asleep)
 
     def get_default_sampling_params(self, **fields: Any) -> SamplingParams:
         """The checkpoint's policy, with these fields set. If they say how to draw, none of its policy is kept."""
@@ -126,6 +136,7 @@ class Driver:
     def close(self) -> None:
         """Calls that are under way end with an error."""
         self._engine.close()
+        self._rollouts.close()
 
     def _prepare(self, item: Any, params: SamplingParams | None, chat: Chat | None, streamed: bool) -> Answer:
         """`item` is a conversation if `chat` is given, and else a prompt."""

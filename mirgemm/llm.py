@@ -13,6 +13,7 @@ from mirgemm.driver import Driver, Params
 from mirgemm.engine.request import Request
 from mirgemm.frontend import Prompt
 from mirgemm.progress import Progress
+from mirgemm.rollouts import NamedTensors
 from mirgemm.sampling_params import SamplingParams
 from mirgemm.session import Session
 from mirgemm.spellings import also_spelled
@@ -87,6 +88,25 @@ class LLM(Driver):
             out = torch.empty(len(tokens), self._frontend.vocab_size, dtype=torch.float32, device=self.device)
         self._complete([Answer(Request(tokens, 0, SamplingParams(), prompt_logits=out))], use_tqdm=False)
         return out
+
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Takes any of the model's (name, tensor) pairs, quantizes them like the old ones, and writes them in place.
+
+        Like the next three, it waits for earlier requests, and later ones wait for it. It empties the prefix cache.
+        """
+        self._rollouts.update_weights(named_tensors)
+
+    def sleep(self, level: int = 1) -> None:
+        """Gives the GPU's memory back. Level 1 moves the weights to the host; after level 2, all need an update."""
+        self._rollouts.sleep(level)
+
+    def wake_up(self, tags: Iterable[str] | None = None) -> None:
+        """Takes the memory again: all, or that of "weights" or "kv_cache"."""
+        self._rollouts.wake_up(tags)
+
+    def reset_prefix_cache(self) -> bool:
+        self._rollouts.reset_prefix_cache()
+        return True  # vLLM's may fail, so its callers look
 
     def __enter__(self) -> Self:
         return self

@@ -28,7 +28,6 @@ _OF_THE_MODEL: dict[str, tuple[object, ...]] = {
     "enable_chunked_prefill": (None, True),
     "enable_lora": (None, False),
     "speculative_config": (None,),
-    "logprobs_mode": ("raw_logprobs",),
     "tokenizer": (None,),
     "tokenizer_mode": ("auto",),
     "tokenizer_revision": (None,),

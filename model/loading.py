@@ -19,9 +19,10 @@ from .choices import target_of
 from .decoder import Decoder
 from .layers.building import finish_writes
 from .options import Options
-from .spec import ModelSpec, WeightReader
+from .spec import ModelSpec
+from .updating import LiveWeights
 
-__all__ = ["Options", "check_values", "decoder_kernels", "load", "load_decoder", "load_weight", "resolve"]
+__all__ = ["Options", "check_values", "decoder_kernels", "load", "load_decoder", "load_live", "load_weight", "resolve"]
 
 
 def resolve(checkpoint: Checkpoint, options: Options, arch: str | None) -> ModelSpec:
@@ -32,15 +33,21 @@ def resolve(checkpoint: Checkpoint, options: Options, arch: str | None) -> Model
 
 
 def load(spec: ModelSpec, device: torch.device | str) -> Decoder:
+    return load_live(spec, device)[0]
+
+
+def load_live(spec: ModelSpec, device: torch.device | str) -> tuple[Decoder, LiveWeights]:
+    """The decoder, and what can update its weights."""
     device = torch.empty(0, device=device).device  # with its index
+    weights = LiveWeights(spec, device)
     layers = len(spec.checkpoint.description.layers)
     try:
         with tqdm(desc="Loading weights", total=layers + 1, unit="layer", leave=False) as progress:
-            decoder = Builder(WeightReader(spec, device)).decoder(progress.update)
+            decoder = Builder(weights).decoder(progress.update)
         finish_writes(device)
-        return decoder
+        return decoder, weights
     except torch.OutOfMemoryError:
-        pass  # raising outside the handler lets go of what was loaded
+        del weights  # with that, raising outside the handler lets go of what was loaded
     torch.cuda.empty_cache()
     raise ValueError(
         f"There is not enough memory on {device} for {spec.checkpoint.name}: its weights take "

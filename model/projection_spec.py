@@ -14,6 +14,7 @@ from cutlass_plans.weights import Form, Gate
 from .architectures.parts import Matrix
 from .checkpoint import Scheme
 from .kernels.inputs import input_kernel
+from .kernels.nvfp4 import ROUND_TO_NVFP4
 from .kernels.rows import activate_kernels
 from .layers.building import FusedShard, build_projection, fused_form
 from .layers.projection import Projection
@@ -78,6 +79,8 @@ class ProjectionSpec:
                 form = self._form(scheme, matrices)
                 yield from gemm_kernels(form, arch, self.schemes.options.deterministic)
                 yield from self._input_kernels(scheme, form, arch)
+        if any(scheme.encoding.format == "nvfp4" for scheme in schemes):  # for `quantize` and `update_weights`
+            yield ROUND_TO_NVFP4.kernel(arch)
         if self.gate and (len(schemes) > 1 or any(scheme.act_order or scheme.fp4_inputs for scheme in schemes)):
             yield from activate_kernels(arch)
 

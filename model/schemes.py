@@ -1,10 +1,12 @@
 """The quantization scheme that each matrix has in memory: its checkpoint's, as the options change it."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
+from torch import Tensor
 
+from cutlass_plans.runtime import ARCHS
 from cutlass_plans.weights import FP4_GROUP, Encoding, Weight, largest_group, quantize
 
 from .architectures.parts import Matrix
@@ -12,6 +14,7 @@ from .checkpoint import PLAIN, Checkpoint, Linear, Scheme
 from .checkpoint.patterns import matches_layer
 from .choices import has_fp4_cores
 from .errors import ActivationsError
+from .kernels.nvfp4 import quantize_nvfp4
 from .layers.building import has_input_scale
 from .options import Options
 
@@ -73,10 +76,9 @@ class Schemes:
         layers, chosen = list(layers), [index for index, matrix in enumerate(group) if self.quantizes(matrix)]
         if self.options.quantize and chosen:
             dense = [layers[index][0].codes for index in chosen]
-            joined = torch.cat(dense) if len(dense) > 1 else dense[0]
-            whole: Weight = quantize(joined, self.options.quantize, group_size=self.group_size, search=search)
-            for index, part, end in zip(chosen, dense, accumulate(map(len, dense)), strict=True):
-                layers[index] = whole.rows(slice(end - len(part), end)), layers[index][1]
+            weights = quantize_together(dense, self.options.quantize, self.group_size, search)
+            for index, weight in zip(chosen, weights, strict=True):
+                layers[index] = weight, layers[index][1]
         return layers
 
     def _converted(self, matrix: Matrix, scheme: Scheme) -> Scheme:
@@ -106,6 +108,16 @@ class Schemes:
         return ActivationsError(
             f'FP4 activations need a calibrated input scale, but {scale} {fault}. Use activations="bf16".'
         )
+
+
+def quantize_together(dense: Sequence[Tensor], format: str, group_size: int, search: bool = True) -> list[Weight]:
+    """BF16 matrices of one K, with one tensor scale. `mirgemm quantize` may be on a GPU that has no kernels of ours."""
+    joined = torch.cat(list(dense)) if len(dense) > 1 else dense[0]
+    if format == "nvfp4" and search and joined.is_cuda and torch.cuda.get_device_capability(joined.device) in ARCHS:
+        whole = quantize_nvfp4(joined)
+    else:
+        whole = quantize(joined, format, group_size=group_size, search=search)
+    return [whole.rows(slice(*ends)) for ends in pairwise(accumulate(map(len, dense), initial=0))]
 
 
 def _is_ignored(matrix: Matrix, patterns: Sequence[str]) -> bool:

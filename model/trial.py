@@ -11,6 +11,7 @@ from cutlass_plans.weights import ceil_div, round_up
 from .batch import PAGE_TOKENS, Batch
 from .cache import Pages
 from .decoder import Decoder
+from .kernels.nvfp4 import round_to_nvfp4
 
 _LONG, _SHORT = 150, 12  # prompts: over several blocks of keys and chunks of any kernel, and within one
 _VOCABULARY = 32  # the embeddings are cut to so many tokens, since the reference copies them
@@ -24,6 +25,8 @@ def exercise(decoder: Decoder, multiprocessors: int) -> None:
         embedding=decoder.embedding[:_VOCABULARY],
         per_layer_table=per_layer and replace(per_layer, table=per_layer.table[:_VOCABULARY]),
     )
+    if "nvfp4" in decoder.formats:
+        round_to_nvfp4(torch.arange(4096.0, device=decoder.device).square().sin().bfloat16().view(8, -1))
     kv_heads = [group.kind.kv_heads for group in decoder.page_groups if isinstance(group.kind, Pages)]
     crowd = 2 * multiprocessors // min(kv_heads, default=multiprocessors) + 1  # so many need no KV splits
     batches = [(0, _LONG)], [(_LONG, _LONG + 1)], [(0, _SHORT)], [(_SHORT, _SHORT + 1), (0, 1)], [(0, 1)] * crowd

@@ -136,7 +136,8 @@ def _parser() -> argparse.ArgumentParser:
 
     startup = command("startup", "time a new process up to its first token", _run_of("whole_model.startup"))
     company = command("company", "count one request's different results among others", _run_of("whole_model.company"))
-    for each in startup, company:
+    update = command("update", "time update_weights, sleep and wake_up", _run_of("whole_model.update"))
+    for each in startup, company, update:
         each.add_argument("model", metavar="MODEL", help=_MODEL)
     add = company.add_argument
     add("--runs", type=positive_integer, default=100, metavar="N", help="default: 100")
@@ -176,9 +177,9 @@ def _parser() -> argparse.ArgumentParser:
     ncu.set_defaults(eager=True)
     nsys.add_argument("--eager", action="store_true", help="decode without a graph, to see layers' and plans' ranges")
 
-    for each in model, startup, company, serve, ncu, nsys:
+    for each in model, startup, company, update, serve, ncu, nsys:
         each.add_argument("--layers", type=positive_integer, metavar="N", help="of a model with random weights")
-    for each in gemm, model, startup, company, serve, ncu, nsys:
+    for each in gemm, model, startup, company, update, serve, ncu, nsys:
         each.add_argument("--deterministic", action="store_true", help="use the kernels of deterministic=True")
         each.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try the command out")
 

@@ -11,5 +11,5 @@ from .inventory import clear, items
 from .kernel import Kernel
 from .store import active_bundle, check_bundle, using_bundle, write_bundle
 from .structures import fields
-from .targets import TARGETS, parse_arch, warn_if_never_run
+from .targets import ARCHS, TARGETS, parse_arch, warn_if_never_run
 from .triton_kernel import TritonFunction, TritonKernel

@@ -15,7 +15,7 @@ QUANTIZABLE = ("nvfp4", "mxfp4", "int4", "fp8")
 # Values that are rounded at once. On the CPU they stay in its cache; on a GPU they outlast their launches.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 23
 # What the search tries besides the maximum's own scale: neighbouring codes of the scale, or multiples of it.
-_E4M3_STEPS = (-2, -1, 1, 2, 3, 4, 5, 6)
+E4M3_STEPS = (-2, -1, 1, 2, 3, 4, 5, 6)
 _E8M0_STEPS = (-1, 1)
 _INT4_LEVELS = (7.0, 7.5, 8.0, 8.5, 9.0, 9.5, 10.0, 11.0)
 
@@ -38,8 +38,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int | None = None, sear
     if name == "fp8":
         return _fp8(weight)
 
-    # A power of two, so that its reciprocal is exact. Block scales stay below 256, which leaves the search room.
-    tensor_scale = 2.0 ** max(math.frexp(max(-least, most) / 6)[1] - 8, -100) if name == "nvfp4" else 1.0
+    tensor_scale = nvfp4_tensor_scale(max(-least, most)) if name == "nvfp4" else 1.0
     scale_type = FORMATS[name].scale_types[0]
     (n, k), rounding = weight.shape, {"nvfp4": _nvfp4, "mxfp4": _mxfp4, "int4": _int4}[name]
     codes, scales = weight.new_empty(n, k // 2, dtype=torch.uint8), weight.new_empty(n, k // group, dtype=scale_type)
@@ -49,6 +48,11 @@ def quantize(weight: Tensor, format: str, *, group_size: int | None = None, sear
         codes[rows] = join_nibbles(nibbles.flatten(1))
     row_scale = torch.tensor([tensor_scale], dtype=torch.float32, device=weight.device) if name == "nvfp4" else None
     return Weight(name, codes, scales, row_scale=row_scale)
+
+
+def nvfp4_tensor_scale(largest: float) -> float:
+    """A power of two, so that its reciprocal is exact. Block scales stay below 256, which leaves the search room."""
+    return 2.0 ** max(math.frexp(largest / 6)[1] - 8, -100)
 
 
 def parse_format(text: str) -> str:
@@ -110,7 +114,7 @@ def _nvfp4(blocks: Tensor, search: bool) -> tuple[Tensor, Tensor]:
 
     magnitudes = blocks.abs()
     nearest = (magnitudes.amax(-1, keepdim=True) / 6).to(torch.float8_e4m3fn).view(torch.uint8).int()
-    candidates = (value((nearest + step).clamp_(1, 0x7E)) for step in (0, *(_E4M3_STEPS if search else ())))
+    candidates = (value((nearest + step).clamp_(1, 0x7E)) for step in (0, *(E4M3_STEPS if search else ())))
     scales = _least_error(magnitudes, candidates, round_to_e2m1)
     return encode_e2m1(round_to_e2m1(magnitudes / scales), blocks < 0), scales[..., 0].to(torch.float8_e4m3fn)
 

@@ -48,6 +48,7 @@ _ENGINE: dict[str, dict[str, Any]] = {
     "kv_cache_tokens": {"type": positive_integer, "metavar": "N", "help": "default: what the memory has room for"},
     "gpu_memory_utilization": {"type": float, "metavar": "SHARE", "help": "default: 0.9"},
     "enable_prefix_caching": {"action": argparse.BooleanOptionalAction, "help": "default: on"},
+    "logprobs_mode": {"choices": ("raw_logprobs", "processed_logprobs"), "help": "processed: as they were sampled"},
     "enforce_eager": {"action": "store_true", "help": "launch every kernel from Python, with no CUDA graph"},
 }
 

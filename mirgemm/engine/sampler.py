@@ -1,11 +1,13 @@
 """From logits to tokens and logprobs, each row by its own policy. Nothing here waits for the device."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mirgemm.engine.kernels.blocks import tamed
 from mirgemm.engine.kernels.draw import draw
 from mirgemm.engine.kernels.edits import bias, mask, penalize
 from mirgemm.engine.kernels.filters import cutoffs
@@ -14,10 +16,12 @@ from mirgemm.engine.kernels.score import score
 from mirgemm.engine.step import Draws, Logprobs, Outputs
 from mirgemm.engine.streams import Streams
 
+_SCALE_WORD = 4  # of a policy
+
 
 class Sampler:
-    def __init__(self, most_draws: int, streams: Streams) -> None:
-        self._streams = streams
+    def __init__(self, most_draws: int, streams: Streams, processed_logprobs: bool = False) -> None:
+        self._streams, self._processed_logprobs = streams, processed_logprobs
         # The next step reads its tokens here, before the host has seen them.
         self.sampled = torch.zeros(most_draws, dtype=torch.int32, device=streams.device)
 
@@ -25,7 +29,7 @@ class Sampler:
         """Draws a token for each row into `outputs`, and may overwrite `logits`."""
         upload = self._streams.upload
         edited = draws.processors or draws.bias or draws.mask or draws.penalize
-        raw = logits.clone() if edited and draws.score_counts is not None else logits
+        raw = logits.clone() if edited and draws.score_counts is not None and not self._processed_logprobs else logits
         for row, processor in draws.processors:
             try:
                 if row not in outputs.errors:
@@ -44,13 +48,22 @@ class Sampler:
         outputs.tokens = self._streams.mailbox(len(logits), dtype=torch.int32)
         draw(logits, policies, least, self.sampled, outputs.tokens)
         if draws.score_counts is not None:
-            outputs.logprobs = self.score(raw, self.sampled, draws.score_counts)
+            scored = _as_drawn(logits, policies, least) if self._processed_logprobs else raw
+            outputs.logprobs = self.score(scored, self.sampled, draws.score_counts)
 
     def score(self, logits: Tensor, chosen: Tensor, counts: np.ndarray) -> Logprobs:
         shape = len(counts), int(counts.max())
         logprobs = Logprobs(*(self._streams.mailbox(*shape, dtype=dtype) for dtype in (torch.float32, torch.int32)))
         score(logits, chosen, self._streams.upload(counts), *logprobs)
         return logprobs
+
+
+def _as_drawn(logits: Tensor, policies: Tensor, least: Tensor | None) -> Tensor:
+    """The logits of the distribution that `draw` samples. A greedy row keeps a temperature of 1."""
+    logits, scale = tamed(logits), policies[:, _SCALE_WORD, None].view(torch.float32)
+    if least is not None:
+        logits.masked_fill_(logits < least[:, None], -math.inf)
+    return logits.sub_(logits.amax(1, keepdim=True)).mul_(scale.where(scale > 0, 1))
 
 
 def _process(row: Tensor, processor: Callable[[Tensor], object]) -> None:

@@ -19,14 +19,16 @@ from mirgemm.model.decoder import Decoder
 class Worker:
     """Each step is `run`, then `sample`. Neither waits for the GPU."""
 
-    def __init__(self, decoder: Decoder, capacity: Capacity, use_graphs: bool) -> None:
+    def __init__(
+        self, decoder: Decoder, capacity: Capacity, use_graphs: bool, processed_logprobs: bool = False
+    ) -> None:
         device, description, self._layout = decoder.device, decoder.description, capacity.layout
         self.streams, self.vocab_size, self._decoder = Streams(device), description.vocab_size, decoder
         self._graphs = Graphs(device) if use_graphs and self.streams.on_gpu else None
         self.shapes = Shapes(capacity.sequences, capacity.rows, self._graphs is not None)
         self._memory = self._layout.allocate(capacity.slabs, device)
         self._cache = self._layout.views(self._memory)
-        self._sampler = Sampler(capacity.sequences, self.streams)
+        self._sampler = Sampler(capacity.sequences, self.streams, processed_logprobs)
         # Graphs read and write these three.
         sequences, pages = self.shapes.most_padded_sequences, pages_for(capacity.context)
         self._buffers = BatchBuffers.empty(len(self._cache), sequences, capacity.rows, pages, device)
@@ -61,6 +63,17 @@ class Worker:
                 self._sampler.sample(self._logits[: len(draws.policies)], draws, self._outputs)
         self._outputs.wait = self.streams.mark()
         return self._outputs
+
+    @property
+    def scratch(self) -> list[Tensor]:
+        """The large tensors whose values an idle engine without a prefix cache does not need."""
+        return [self._memory, self._logits]
+
+    def forget_graphs(self) -> None:
+        """Before any tensor moves. Each is recorded again when its shape next occurs."""
+        if self._graphs:
+            self._graphs.close()
+            self._graphs = Graphs(self.streams.device)
 
     def close(self) -> None:
         """Frees the GPU's memory, even if a traceback still refers to this worker."""

@@ -136,7 +136,7 @@ class Stack:
         return (*SCALAR, (self._experts,), (self._experts, 1, 1))
 
     @cached_property
-    def _is_transposed(self) -> bool:
+    def is_transposed(self) -> bool:
         """A square tensor cannot tell, but gate_up and down are never both square, and they agree."""
         first, tensors = self._matrices[0], self._tensors
         width, hidden = first.shape if len(self._matrices) == 2 else first.shape[::-1]
@@ -145,10 +145,10 @@ class Stack:
         return self._gpt_oss or (name in tensors and tensors.header(name).shape[1:2] != (outputs,))
 
     def _stored(self, outputs: int, inputs: int) -> tuple[int, ...]:
-        return (self._experts, inputs, outputs) if self._is_transposed else (self._experts, outputs, inputs)
+        return (self._experts, inputs, outputs) if self.is_transposed else (self._experts, outputs, inputs)
 
     def _by_output(self, stored: Tensor) -> Tensor:
-        return stored.mT if self._is_transposed else stored
+        return stored.mT if self.is_transposed else stored
 
     def _has(self, suffix: str) -> bool:
         return self._stem + suffix in self._tensors

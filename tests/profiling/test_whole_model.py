@@ -50,6 +50,11 @@ def test_a_deterministic_request_has_one_result_in_any_company(profile, checkpoi
     assert status == 0 and "1 in logprobs, 1 in tokens" in output
 
 
+def test_update_times_each_call_and_checks_the_results(profile, checkpoints, device):
+    status, output, _ = profile("update", f"{checkpoints / 'qwen2-bf16' / 'config.json'}:nvfp4", "--device", device)
+    assert status == 0 and "in nvfp4" in output and "sleep(2)" in output
+
+
 def test_startup_times_a_new_process(profile, checkpoints, tmp_path):
     status, output, _ = profile("startup", checkpoints / "llama-bf16", "--device", "cpu")
     assert status == 0 and "with an empty cache" in output and "with a full cache" in output
