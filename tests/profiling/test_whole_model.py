@@ -45,9 +45,9 @@ def test_a_hybrids_limit_counts_its_states_and_only_its_attention_layers_keys():
 
 
 def test_a_deterministic_request_has_one_result_in_any_company(profile, checkpoints, device):
-    options = "--runs", 3, "--prompt", 30, "--batch", 6, "--deterministic", "--device", device
+    options = "--runs", 3, "--prompt", 34, "--batch", 6, "--deterministic", "--device", device
     status, output, _ = profile("company", checkpoints / "gptoss-mxfp4", *options)
-    assert status == 0 and "1 in logprobs, 1 in tokens" in output
+    assert status == 0 and "1 with a cache hit. Different results: 1 in logprobs, 1 in tokens" in output
 
 
 def test_update_times_each_call_and_checks_the_results(profile, checkpoints, device):
