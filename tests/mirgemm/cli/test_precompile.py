@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import family_support
 import pytest
 from engine_support import ROOT
 
@@ -109,3 +110,23 @@ print(sum(len(each.token_ids) for rows, length in cases for each in llm.generate
     assert not (tmp_path / "cache").exists()
     status, _, errors = command("generate", checkpoints / "llama-gptq", "a", "--plans", bundle)
     assert status == 1 and "is missing" in errors and "mirgemm precompile" in errors
+
+
+@pytest.mark.gpu
+def test_every_newer_family_runs_from_the_bundle_of_its_config(command, tmp_path):
+    from cutlass_plans.runtime.launch import device_arch
+
+    bundle, models = tmp_path / "bundle", [tmp_path / family for family in family_support.FAMILIES]
+    for model in models:
+        family_support.save(model.name, model)
+        shutil.copy(model / "config.json", tmp_path)
+        assert command("precompile", tmp_path, "--arch", device_arch(0), "--out", bundle)[0] == 0
+    script = f"""
+from mirgemm import LLM, SamplingParams
+for model in {list(map(str, models))}:
+    with LLM(model, device="cuda", plans={str(bundle)!r}, kv_cache_tokens=4096) as llm:
+        results = llm.generate([[5], [6] * 20, [7] * 200], SamplingParams(max_tokens=3, ignore_eos=True))
+        print(sum(len(each.token_ids) for each in results))
+"""
+    assert run_without_compilers(script, MIRGEMM_CACHE_DIR=tmp_path / "cache", PATH="") == "9\n" * len(models)
+    assert not (tmp_path / "cache").exists()
