@@ -119,10 +119,11 @@ class Answer:
 
     def _about_prompt(self) -> dict[str, Any]:
         scores = self._prompt_scores
+        unscored = [None] * (len(self.request.prompt) - len(scores.chosen)) if scores else []
         return {
             "prompt_token_ids": list(self.request.prompt),
-            "prompt_logprobs": [None, *scores.chosen] if scores else None,
-            "prompt_top_logprobs": [None, *scores.top] if scores else None,
+            "prompt_logprobs": [*unscored, *scores.chosen] if scores else None,
+            "prompt_top_logprobs": [*unscored, *scores.top] if scores else None,
             "num_cached_tokens": self._cached_tokens,
         }
 

@@ -128,6 +128,7 @@ class Frontend:
         is_constrained = has_rules or params.thinking_token_budget is not None
         # In a chat, the first end-of-turn token ends the system message.
         turn_ends = (place for place, token in enumerate(tokens) if token in self.eos_ids)
+        shared = params.prompt_logprobs_start - 1 if params.prompt_logprobs_start else next(turn_ends, 0) * turn.is_chat
         request = Request(
             tokens,
             new_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
@@ -136,7 +137,7 @@ class Frontend:
             stop_tokens={*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)},
             constraints=[self._constraint(tokens, turn, params) for _ in samples] if is_constrained else [],
             incremental=streamed or bool(params.stop),
-            shared_prefix=next(turn_ends, 0) if turn.is_chat else 0,
+            shared_prefix=shared,
         )
         return Answer(request, text, replies)
 

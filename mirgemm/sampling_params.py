@@ -23,7 +23,7 @@ class SamplingParams:
     """One request's policy.
 
     The order is: processors, biases, grammar, penalties, temperature, top-k, top-p, min-p. Tokens that tie at a
-    boundary are all kept. Logprobs are those of the model's own distribution, before any of this.
+    boundary are all kept. Logprobs are the model's own, before any of this, unless `logprobs_mode` says otherwise.
     """
 
     max_tokens: int | None = 1024  # None fills the context
@@ -40,6 +40,7 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # each generated token's, and those of this many likeliest tokens
     prompt_logprobs: int | None = None  # the same for the prompt
+    prompt_logprobs_start: int = 0  # tokens before this one get None, so that the prefix cache may serve them
     json_schema: Mapping[str, Any] | str | None = None  # kept as JSON text
     regex: str | None = None
     logits_processors: Sequence[LogitsProcessor] = ()
@@ -57,6 +58,7 @@ class SamplingParams:
                 self._number(name, int, "None or an integer of 0 or more", lambda value: value >= 0)
         if self.seed is not None:
             self._number("seed", int, "None or a 64-bit integer", lambda value: -(2**63) <= value < 2**64)
+        self._number("prompt_logprobs_start", int, "an integer of 0 or more", lambda value: value >= 0)
         self._number("top_k", int, "a positive integer, or 0 or -1 for off", lambda value: value >= -1)
         self._number("temperature", float, "a finite number of 0 or more", lambda value: 0 <= value < math.inf)
         self._number("top_p", float, "above 0 and at most 1", lambda value: 0 < value <= 1)

@@ -49,12 +49,13 @@ class Generation(TokenSequence):
 
         self.scores = None if params.logprobs is None else Scores([], [])
         self.prompt_scores = None if params.prompt_logprobs is None or sample else Scores([], [])
-        self.observed = 0  # positions of the prompt whose logits have been read out
+        # Positions of the prompt whose logits have been read out, or are not wanted.
+        self.observed = max(min(params.prompt_logprobs_start, self.prompt_length) - 1, 0)
         self.to_observe = self.prompt_length - 1 if self.prompt_scores else 0
         if request.prompt_logits is not None:
             self.to_observe = self.prompt_length
         if self.to_observe:
-            self.reusable = 0
+            self.reusable = self.observed
 
     @property
     def bias(self) -> bytes:

@@ -3,8 +3,9 @@
 import math
 import os
 
+import family_support
 import pytest
-from engine_support import SMOLLM2, edit_json
+from engine_support import SMOLLM2, THINK, edit_json, saying, talking
 
 lm_eval = pytest.importorskip("lm_eval")
 
@@ -85,3 +86,50 @@ def test_the_chat_template(backends):
     history = [{"role": "user", "content": "Two and two?"}, {"role": "assistant", "content": "It is"}]
     for arguments in (history[:1], True), (history, False):
         assert len({backend.apply_chat_template(*arguments) for backend in backends}) == 1
+
+
+@pytest.mark.parametrize("family", [None, "qwen3_5_moe"])
+def test_the_choices_of_a_question_share_its_prefix(talker, family):
+    if family:
+        family_support.reference_model(family).save_pretrained(talker)
+    question = STORY + "Where does it drop them?"
+    asked = instances("loglikelihood", [(question, f" {choice}") for choice in ("sea", "sky", "hill", "town")])
+    computed, scores = [], []
+    for requests, caching in (asked[-1:], False), (asked, True):
+        model = HarnessModel(talker, device="cpu", max_length=256, deterministic=True, enable_prefix_caching=caching)
+        scores.append(model.loglikelihood(requests)[-1])
+        computed.append(model.llm.stats.computed_tokens)
+    assert computed[1] <= 1.3 * computed[0] and scores[0] == scores[1]
+
+
+def test_the_arguments_of_the_harnesss_vllm_model(talker):
+    def made(arguments):
+        flags = {"device": "cuda:0", "batch_size": 1, "max_batch_size": None}  # the harness's defaults
+        return HarnessModel.create_from_arg_string(f"pretrained={talker},kv_cache_tokens=256,{arguments}", flags)
+
+    model = made(
+        "dtype=auto,trust_remote_code=True,add_bos_token=False,batch_size=auto,max_length=40,prefix_token_id=9"
+    )
+    assert (model.tok_encode("a"), model.max_length, model.prefix_token_id) == ([97], 39, 9)
+    assert len(model.generate_until(instances("generate_until", [(STORY, {"num_beams": 1, "max_gen_toks": 2})]))) == 1
+    with pytest.raises(ValueError, match="'num_beams': 4"):
+        model.generate_until(instances("generate_until", [("a", {"num_beams": 4})]))
+    (talker / "chat_template.jinja").write_text("{{ messages[0].content }} {{ enable_thinking }}")
+    model = made("device=cpu,enable_thinking=True")
+    assert model.apply_chat_template([{"role": "user", "content": "a"}]) == "a True"
+    with pytest.raises(ValueError, match="enable_thinking"):
+        model.loglikelihood(instances("loglikelihood", [("a", "b")]))
+    for refused in "dtype=float16", "lora_local_path=x", "truncation_side=top":
+        with pytest.raises(ValueError, match=refused.partition("=")[0]):
+            made(refused)
+
+
+@pytest.mark.parametrize("think_end_token", [None, "</think>"])
+@pytest.mark.parametrize("stop", ["\n\n", "<s>"])
+def test_a_reasoning_model_is_scored_by_its_answer(tmp_path, think_end_token, stop):
+    folder = talking(tmp_path / "model", markers=THINK)
+    model = HarnessModel(folder, device="cpu", max_model_len=64, think_end_token=think_end_token)
+    policy = saying(f"<think>2{stop}2</think>\n\n4{stop}5", THINK)
+    settings = {"until": [stop], "max_gen_toks": policy.max_tokens, "logits_processors": policy.logits_processors}
+    contexts = [model.apply_chat_template([{"role": "user", "content": text}]) for text in ("Two and two?", STORY)]
+    assert model.generate_until(instances("generate_until", [(each, settings) for each in contexts])) == ["4", "4"]
