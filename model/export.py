@@ -7,9 +7,11 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -49,7 +51,7 @@ def export(
     _check_ignore(schemes)
     check_destination(out, overwrite, checkpoint.folder)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.partial-", dir=out.parent) as scratch:
+    with _scratch_beside(out) as scratch:
         new, plain = Path(scratch, "new"), list[str]()
         new.mkdir()
         size = _write_shards(_tensors(schemes, torch.device(device), search, plain), new)
@@ -83,6 +85,19 @@ def check_destination(out: Path, overwrite: bool, source: Path | None = None) ->
         raise ValueError(
             f"{out} holds {min(foreign).relative_to(out)}, which is no part of a checkpoint and would be lost"
         )
+
+
+@contextmanager
+def _scratch_beside(out: Path) -> Iterator[str]:
+    """A folder that is locked while it is in use. Those that nobody has locked were left by runs that were killed."""
+    prefix = f".{out.name}.partial-"
+    for left in [folder for folder in out.parent.iterdir() if folder.name.startswith(prefix) and folder.is_dir()]:
+        with suppress(OSError), FileLock(left / "lock", timeout=0):
+            if (left / "old").exists() and not out.exists():  # killed between the two renames
+                (left / "old").rename(out)
+            shutil.rmtree(left)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=out.parent) as scratch, FileLock(Path(scratch, "lock")):
+        yield scratch
 
 
 def _check_ignore(schemes: Schemes) -> None:

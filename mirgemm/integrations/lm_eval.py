@@ -172,7 +172,7 @@ class HarnessModel(TemplateLM):
     def _params(self, settings: dict[str, Any]) -> SamplingParams:
         given = normalize_gen_kwargs(settings, self.max_gen_toks).items()
         policy = {name: value for name, value in given if (name, value) not in _WITHOUT_EFFECT.items()}
-        defaults = {"temperature": float(policy.pop("do_sample")), "skip_special_tokens": False}
+        defaults: dict[str, Any] = {"temperature": float(policy.pop("do_sample")), "skip_special_tokens": False}
         tokens, stop = policy.pop("max_gen_toks"), [text for text in policy.pop("until") if text]
         if unknown := {name: policy[name] for name in policy.keys() - {field.name for field in fields(SamplingParams)}}:
             raise ValueError(f"The task's generation_kwargs have {unknown}, which mirgemm cannot honour.")

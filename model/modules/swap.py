@@ -1,5 +1,6 @@
 """Puts our `Linear` in the place of a PyTorch model's own."""
 
+import logging
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from ..choices import checked_choice
 from .linear import Linear
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+_log = logging.getLogger("mirgemm")
 
 
 class SwappedLinear(Linear):
@@ -22,6 +24,12 @@ class SwappedLinear(Linear):
     def __init__(self, weight: Weight | Tensor, bias: Tensor | None, like: Tensor, deterministic: bool) -> None:
         super().__init__(weight, bias, deterministic=deterministic)
         self.register_buffer("weight", like.new_empty(0), persistent=False)
+
+    @property
+    def bias(self) -> Tensor | None:
+        """For models that add it themselves, or ask whether there is one."""
+        bias = self._projection.gemms[0].weight.bias
+        return None if bias is None else bias[: self._widths[0]].to(self.get_buffer("weight").dtype)
 
 
 def swap_linears(
@@ -54,6 +62,12 @@ def swap_linears(
         swapped = _swapped(module, format, deterministic)
         for name in names:
             model.set_submodule(name, swapped)
+    stacks = [name for name, p in model.named_parameters() if p.dim() > 2 and ".experts." in f".{name}"]
+    if stacks := [name for name in stacks if not matches(patterns, name.rpartition(".")[0])]:
+        _log.warning(
+            "%d tensors of stacked experts, such as %s, are not linear layers, and stay as they are. "
+            "mirgemm.LLM runs and quantizes them.", len(stacks), stacks[0],
+        )  # fmt: skip
     return model
 
 

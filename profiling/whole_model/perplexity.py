@@ -14,6 +14,7 @@ from cutlass_plans.weights import QUANTIZABLE
 from mirgemm.llm import LLM
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.export import export
+from mirgemm.model.loading import Options, resolve
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
 
     source = args.text or f"the language reference of Python {platform.python_version()}"
     print(f"{args.model}, {args.windows} x {length} tokens of {source}\nformat  by maximum  by least error")
-    print(f"bf16    {perplexity(args.model):10.2f}", flush=True)
-    for format in QUANTIZABLE:
+    stored = resolve(checkpoint, Options(), None).formats
+    print(f"{stored:7} {perplexity(args.model):10.2f}", flush=True)
+    for format in QUANTIZABLE if stored == "bf16" else ():
         print(f"{format:7} {quantized(format, False):10.2f} {quantized(format, True):15.2f}", flush=True)

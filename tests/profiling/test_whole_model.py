@@ -70,6 +70,9 @@ def test_perplexity_of_each_format(profile, tmp_path):
     assert status == 0 and [row[0] for row in rows] == ["bf16", "nvfp4", "mxfp4", "int4", "fp8"]
     assert all(float(figure) > 1 for row in rows for figure in row[1:])
     assert "expected 8 windows" in profile("perplexity", model, "--text", text)[2]
+    packed = talking(tmp_path / "packed", "llama-nvfp4a16-ct")
+    status, output, _ = profile("perplexity", packed, "--text", text, "--windows", 1, "--window-tokens", 9)
+    assert status == 0 and [line.split()[0] for line in output.splitlines()[2:]] == ["nvfp4"]
 
 
 def test_named_workloads_are_measured_saved_and_compared(profile, checkpoints, device, tmp_path, monkeypatch):

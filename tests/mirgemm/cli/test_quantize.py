@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from compressed_tensors import QuantizationConfig
+from filelock import FileLock
 from model_support import ROOT, Sample
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
@@ -91,3 +92,11 @@ def test_a_failure_midway_leaves_the_old_checkpoint_and_nothing_else(tmp_path, m
     assert quantize(sample.path, tmp_path / "out", "--overwrite") == 1
     assert "layers.1.mlp.down_proj" in capsys.readouterr().err
     assert contents(tmp_path) == before and len(list(tmp_path.iterdir())) == 2
+
+
+def test_what_a_killed_run_left_is_removed_and_a_running_one_is_spared(tmp_path):
+    for name in "killed", "running":
+        (tmp_path / f".out.partial-{name}" / "new").mkdir(parents=True)
+    with FileLock(tmp_path / ".out.partial-running" / "lock"):
+        assert quantize(ROOT / "qwen2-bf16", tmp_path / "out", format="fp8") == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".out.partial-running", "out"]

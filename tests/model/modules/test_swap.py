@@ -41,3 +41,11 @@ def test_shared_ignored_and_awkward_layers():
     assert type(model["c"]) is torch.nn.Linear
     with pytest.raises(ValueError, match="quantize"):
         swap_linears(model, "int3")
+
+
+def test_a_bias_can_be_read_and_stacked_experts_are_named(caplog):
+    model = torch.nn.ModuleDict({"a": torch.nn.Linear(64, 9), "b": torch.nn.Linear(64, 8, bias=False)})
+    model["experts"], bias = torch.nn.ParameterDict({"down_proj": torch.zeros(4, 64, 64)}), model["a"].bias
+    swap_linears(model, "nvfp4")
+    assert torch.equal(model["a"].bias, bias) and model["b"].bias is None
+    assert "experts.down_proj" in caplog.text
