@@ -1,92 +1,92 @@
-"""A record is a request as plain data: `prompt` or `messages`, and any sampling fields. A bad one harms no other."""
+"""mirgemm's own format. A record is a request as plain data: `prompt` or `messages`, and any sampling fields."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import Any
 
 from mirgemm import LLM, Answer, Completion, SamplingParams, Session
-from mirgemm.devices import OutOfMemory
-
-Record = Mapping[str, Any]
-Tag = TypeVar("Tag")
+from mirgemm.batch.json_lines import json_object
+from mirgemm.batch.task import Defaults, Json, Task, check_fields, whole_numbers
+from mirgemm.server.fields import Fields
+from mirgemm.server.requests import response_schema
 
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams)) - {"logits_processors"}
-FIELDS = SAMPLING_FIELDS | {"prompt", "messages", "tools", "chat_template_kwargs"}
+FIELDS = SAMPLING_FIELDS | {"prompt", "messages", "tools", "tool_choice", "response_format", "chat_template_kwargs"}
 
-_RESULT_FIELDS = "text", "reasoning", "finish_reason", "token_ids", "logprobs", "top_logprobs"
+_LABELS = "id", "metadata"
+_SAMPLE_FIELDS = "text", "reasoning", "finish_reason", "stop_reason", "token_ids", "logprobs", "top_logprobs"
 _PROMPT_FIELDS = "prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs"
 
-_BATCHES_SUBMITTED = 2  # one that runs, and one that waits to take its places
-_BATCHES_AHEAD = 32  # of results that may wait in memory behind one long answer
+
+class RecordTask(Task):
+    def read(self) -> None:
+        record = json_object(self.line.text)
+        self._take_labels(record, *_LABELS)
+        check_fields(record, FIELDS, _LABELS)
+        self._record = checked_record(record)
+
+    def start(self, llm: LLM, session: Session) -> list[Answer]:
+        return [start_record(llm, session, self._record, self.defaults)]
+
+    def fields_of(self, completions: Sequence[Completion]) -> Json:
+        return self.labels | result_fields(completions[0])
+
+    def fields_of_error(self, error: ValueError) -> Json:
+        return self.labels | {"line": self.line.number, "error": str(error)}
 
 
-@dataclass(frozen=True)
-class Defaults:
-    """For what a record does not say."""
+class RowTask(Task):
+    """A table's cell: text, token ids or messages. The row's other cells join the result when the table is written."""
 
-    sampling: Mapping[str, Any]
-    chat_template_kwargs: Mapping[str, Any]
+    def read(self) -> None:
+        self._cell = json.loads(self.line.text)
+        if not self._cell or (isinstance(self._cell, str) and self._cell.isspace()):
+            raise ValueError("The prompt is empty.")
 
+    def start(self, llm: LLM, session: Session) -> list[Answer]:
+        cell = self._cell
+        if isinstance(cell, str) and self.defaults.chat and llm.has_chat_template:
+            cell = [{"role": "user", "content": cell}]
+        record = {"messages" if isinstance(cell[0], dict) else "prompt": cell}
+        return [start_record(llm, session, record, self.defaults)]
 
-def answer_records(
-    llm: LLM, records: Iterable[tuple[Tag, Record | ValueError]], defaults: Defaults
-) -> Iterator[tuple[Tag, Completion | Exception]]:
-    """In order, taking records only as fast as the engine has use for them."""
-    unread, seats = iter(records), llm.max_num_seqs
-    window: deque[tuple[Tag, Answer | ValueError]] = deque()
-    with llm.session() as session:
-        while True:
-            while session.unfinished < _BATCHES_SUBMITTED * seats and len(window) < _BATCHES_AHEAD * seats:
-                if (item := next(unread, None)) is None:
-                    break
-                window.append((item[0], _start(llm, session, item[1], defaults)))
-            if not window:
-                return
-            tag, oldest = window[0]
-            if isinstance(oldest, ValueError) or oldest.done:
-                window.popleft()
-                yield tag, oldest if isinstance(oldest, ValueError) else _outcome(llm, oldest)
-            else:
-                session.wait()
+    def fields_of(self, completions: Sequence[Completion]) -> Json:
+        return {name: getattr(completions[0], name) for name in _SAMPLE_FIELDS}
+
+    def fields_of_error(self, error: ValueError) -> Json:
+        return {"error": str(error)}
 
 
-def result_fields(completion: Completion) -> dict[str, Any]:
+def checked_record(given: Json) -> Json:
+    """Without nulls, and with a `response_format` made into a `json_schema`."""
+    record = whole_numbers(given)
+    if ("prompt" in record) == ("messages" in record):
+        raise ValueError("Expected either prompt or messages.")
+    if "prompt" in record and record.get("tool_choice", "none") != "none":
+        raise ValueError("tool_choice needs messages, and the line has a prompt.")
+    if (schema := response_schema(Fields(record))) is not None:
+        record["json_schema"] = schema
+    return record
+
+
+def start_record(llm: LLM, session: Session, record: Json, defaults: Defaults) -> Answer:
+    sampling = defaults.sampling_beside(record) | {name: record[name] for name in record.keys() & SAMPLING_FIELDS}
+    params = llm.get_default_sampling_params(**sampling)
+    if "prompt" in record:
+        return session.generate(record["prompt"], params)
+    chat: Json = {name: record.get(name) for name in ("tools", "tool_choice")}
+    variables = defaults.variables_under(record.get("chat_template_kwargs", {}))
+    return session.chat(record["messages"], params, chat_template_kwargs=variables, **chat)
+
+
+def result_fields(completion: Completion) -> Json:
     """As plain data. A request for several samples has all of them under `outputs` too."""
-    samples = [{name: getattr(sample, name) for name in _RESULT_FIELDS} for sample in completion.outputs]
+    samples = list(map(_sample_fields, completion.outputs))
     about_prompt = {name: getattr(completion, name) for name in _PROMPT_FIELDS}
     return samples[0] | about_prompt | ({"outputs": samples} if len(samples) > 1 else {})
 
 
-def _outcome(llm: LLM, answer: Answer) -> Completion | Exception:
-    """A request's own fault is its result. Any other error ends the run, so that it can be resumed."""
-    if isinstance(answer.error, ValueError) and not isinstance(answer.error, OutOfMemory) and not llm.error:
-        return answer.error
-    return answer.result()
-
-
-def _start(llm: LLM, session: Session, record: Record | ValueError, defaults: Defaults) -> Answer | ValueError:
-    if isinstance(record, ValueError):
-        return record
-    # A table has a null for every field that a row lacks, and may have made floats of its integers.
-    given = {name: _whole(value) for name, value in record.items() if value is not None}
-    sampling = dict(defaults.sampling)
-    if given.keys() & {"json_schema", "regex"}:
-        sampling |= {"json_schema": None, "regex": None}
-    sampling |= {name: given[name] for name in given.keys() & SAMPLING_FIELDS}
-    try:
-        params = llm.get_default_sampling_params(**sampling)
-        if ("prompt" in given) == ("messages" in given):
-            raise ValueError("Expected either prompt or messages.")
-        if "prompt" in given:
-            return session.generate(given["prompt"], params)
-        variables = given.get("chat_template_kwargs", {})
-        if isinstance(variables, Mapping):
-            variables = {**defaults.chat_template_kwargs, **variables}
-        return session.chat(given["messages"], params, tools=given.get("tools"), chat_template_kwargs=variables)
-    except ValueError as error:
-        return error.with_traceback(None)
-
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def _sample_fields(sample: Completion) -> dict[str, Any]:
+    calls = list(map(asdict, sample.tool_calls))
+    return {name: getattr(sample, name) for name in _SAMPLE_FIELDS} | {"tool_calls": calls}

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-class ApiError(Exception):
+class ApiError(ValueError):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code

@@ -16,6 +16,9 @@ class Fields:
         self._values = {name: value for name, value in values.items() if value is not None}
         self._left, self._prefix = dict(self._values), prefix
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
     def take(self, name: str, kind: type = object, default: Any = None) -> Any:
         if name in self._values and not isinstance(self._values[name], kind):
             self.refuse(name, _KINDS[kind])

@@ -33,14 +33,17 @@ def parse_body(data: bytes) -> dict[str, Any]:
         raise too_deep from None
     if not isinstance(body, dict):
         raise ApiError("The body must be a JSON object.")
-    if data.count(b"[") + data.count(b"{") > MAX_NESTING:
-        level: list[Any] = [body]
-        for _ in range(MAX_NESTING):
-            items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
-            level = [item for item in items if isinstance(item, dict | list)]
-        if level:
-            raise too_deep
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING and is_too_deep(body):
+        raise too_deep
     return body
+
+
+def is_too_deep(value: dict[str, Any]) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        items = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
+        level = [item for item in items if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -4,7 +4,7 @@ from codecs import getincrementaldecoder
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-_LEAST = -9999.0  # OpenAI's figure for a token that cannot be drawn; JSON has no infinity
+LEAST_LOGPROB = -9999.0  # OpenAI's figure for a token that cannot be drawn; JSON has no infinity
 
 
 class Vocabulary(Protocol):
@@ -69,4 +69,4 @@ def _name(data: bytes) -> str:
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST else _LEAST
+    return logprob if logprob > LEAST_LOGPROB else LEAST_LOGPROB

@@ -160,9 +160,7 @@ def _sampling(fields: Fields) -> dict[str, Any]:
     }
     if policy["top_p"] == 0:  # the likeliest token alone
         policy |= {"top_p": 1, "top_k": 1}
-    if (schema := _response_format(fields)) is not None:
-        if policy["json_schema"] is not None:
-            raise ApiError("Give response_format or json_schema, not both.", "response_format")
+    if (schema := response_schema(fields)) is not None:
         policy["json_schema"] = schema
     return {name: value for name, value in policy.items() if value is not None}
 
@@ -186,7 +184,7 @@ def _logit_bias(fields: Fields) -> dict[int, float] | None:
     return {int(token): value for token, value in bias.items()} or None
 
 
-def _response_format(fields: Fields) -> dict[str, Any] | None:
+def response_schema(fields: Fields) -> dict[str, Any] | None:
     format, schema = fields.section("response_format"), None
     kind = format.take("type", str, "text")
     if kind == "json_schema":
@@ -200,6 +198,8 @@ def _response_format(fields: Fields) -> dict[str, Any] | None:
     elif kind != "text":
         format.refuse("type", "text, json_object or json_schema")
     format.finish()
+    if schema is not None and "json_schema" in fields:
+        raise ApiError("Give response_format or json_schema, not both.", "response_format")
     return schema
 
 

@@ -1,8 +1,6 @@
 """From what an LLM gives to OpenAI's responses, whole or as the chunks of a stream."""
 
 import json
-import time
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +23,7 @@ class _Choice:
 class Responder:
     """Writes the response to one job. Choice `n * p + i` is sample i of prompt p."""
 
-    def __init__(self, job: Job, model: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, job: Job, model: str, vocabulary: Vocabulary, id: str, created: int) -> None:
         self._job, self._vocabulary = job, vocabulary
         self._choices: dict[int, _Choice] = {}
         self._prompts: dict[int, tuple[int, int]] = {}  # each one's tokens, and how many of them were cached
@@ -33,7 +31,7 @@ class Responder:
         prefix, kind = (
             ("chatcmpl", "chat.completion" + ".chunk" * job.stream) if job.chat else ("cmpl", "text_completion")
         )
-        self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+        self._head = {"id": f"{prefix}-{id}", "object": kind, "created": created, "model": model}
         # All but its choice is the same in every chunk, and so is encoded once.
         chunk = encode(self._head | ({"usage": None} if job.include_usage else {}))
         self._opening = f'data: {chunk[:-1]},"choices":['

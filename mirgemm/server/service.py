@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
@@ -75,7 +76,8 @@ class Service:
     async def _answer(self, job: Job, emit: Emit) -> Json | None:
         if job.choices > self.admission.limit:
             raise ApiError(f"n asks for {job.choices} choices, and the queue holds {self.admission.limit}.", "n")
-        responder, deltas = Responder(job, self.name, self.llm), [list[Delta]() for _ in job.prompts]
+        responder = Responder(job, self.name, self.llm, uuid.uuid4().hex, int(time.time()))
+        deltas = [list[Delta]() for _ in job.prompts]
 
         async def take(prompt: int, delta: Delta) -> None:
             if not job.stream:
@@ -120,7 +122,7 @@ class Service:
             yield
         except Exception as error:
             self.check_health()
-            if isinstance(error, ValueError):
+            if isinstance(error, ValueError) and not isinstance(error, ApiError):
                 raise requests.refusal(error, given) from None
             raise
 

@@ -4,16 +4,21 @@ import fcntl
 import json
 import shutil
 import time
+from datetime import datetime
 from itertools import count, islice
 
 import pytest
+from batch_support import Job
+from chat_support import TOOLS
 from engine_support import edit_json, has_all_pages, read_lines, start_command, write_lines
 
 from mirgemm import LLM, SamplingParams
-from mirgemm.batch import lines
-from mirgemm.batch.records import Defaults, answer_records, result_fields
+from mirgemm.batch import json_lines
+from mirgemm.batch.answerer import answer_tasks
+from mirgemm.batch.output import Output
+from mirgemm.batch.records import RecordTask, result_fields
+from mirgemm.batch.task import Defaults, Line
 
-SMALL = "--device", "cpu", "--kv-cache-tokens", 1024, "--max-tokens", 4, "--deterministic"
 HELLO = [{"role": "user", "content": "hé"}]
 RECORDS = [
     {"id": "a", "prompt": "é\u2028"},
@@ -22,30 +27,9 @@ RECORDS = [
 ]
 
 
-class Job:
-    def __init__(self, command, model, folder):
-        self.command, self.model, self.input, self.output = command, model, folder / "in.jsonl", folder / "out.jsonl"
-        self.state = folder / "out.jsonl.state"
-        write_lines(self.input, RECORDS)
-
-    @property
-    def arguments(self):
-        return "generate", self.model, "--input", self.input, "--output", self.output, *SMALL
-
-    def run(self, *options):
-        status, _, errors = self.command(*self.arguments, *options)
-        assert status == 0, errors
-        return read_lines(self.output)
-
-    def assert_refused(self, message, *options):
-        before = self.output.read_bytes()
-        status, _, errors = self.command(*self.arguments, *options)
-        assert status == 1 and message in errors and self.output.read_bytes() == before
-
-
 @pytest.fixture
 def job(command, talker, tmp_path):
-    return Job(command, talker, tmp_path)
+    return Job(command, talker, write_lines(tmp_path / "in.jsonl", RECORDS), tmp_path / "out.jsonl")
 
 
 def test_lines_give_what_the_llm_does(job):
@@ -66,7 +50,7 @@ def test_a_file_as_editors_and_tables_save_it(job, line_end):
 
 
 def test_a_bad_line_costs_no_other(job, monkeypatch):
-    monkeypatch.setattr(lines, "LONGEST_LINE", 5000)
+    monkeypatch.setattr(json_lines, "LONGEST_LINE", 5000)
     bad = {
         b"{": "Not valid JSON",
         b"[1]": "JSON object",
@@ -79,6 +63,10 @@ def test_a_bad_line_costs_no_other(job, monkeypatch):
         b'{"prompt": ""}': "empty",
         b'{"messages": "hi"}': "list of messages",
         b'{"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": 1}': "chat_template_kwargs",
+        b'{"id": NaN, "prompt": "a"}': "NaN",
+        b'{"metadata": [1e999], "prompt": "a"}': "infinite",
+        b'{"prompt": "a", "response_format": {"type": "xml"}}': "response_format.type",
+        b'{"metadata": ' + b"[" * 200 + b"]" * 200 + b"}": "nested",
         b"[" * 4000: "nested",
         b" " * 6000 + b"x" * 9000: "longer than",
     }
@@ -91,19 +79,19 @@ def test_a_bad_line_costs_no_other(job, monkeypatch):
 
 
 def test_a_killed_run_goes_on_where_it_stopped(job):
-    write_lines(job.input, [{"id": row, "prompt": f"row {row}", "seed": row, "temperature": 1} for row in range(100)])
+    write_lines(job.input, [{"id": row, "prompt": f"row {row}", "seed": row, "temperature": 1} for row in range(40)])
     process = start_command(*job.arguments, "--max-num-seqs", 1)
     while process.poll() is None and not (job.output.exists() and job.output.read_bytes().count(b"\n") >= 3):
         time.sleep(0.005)
     process.kill()
     process.wait()
     written = job.output.read_bytes()
-    assert 3 <= written.count(b"\n") < 100
+    assert 3 <= written.count(b"\n") < 40
     job.output.write_bytes(written + b'{"id": 4, "te')
     resumed = job.run()
     assert job.output.read_bytes().startswith(written) and job.run() == resumed
     job.output.unlink()
-    assert job.run() == resumed and [result["id"] for result in resumed] == list(range(100))
+    assert job.run() == resumed and [result["id"] for result in resumed] == list(range(40))
 
 
 def test_a_resumed_run_keeps_its_date(job):
@@ -139,15 +127,85 @@ def test_no_other_file_is_overwritten(job):
         fcntl.flock(other, fcntl.LOCK_EX)
         job.assert_refused("Another process")
         print("a note", file=other)
-    job.assert_refused("line 4 is not a result")
-    job.output = job.input
+    job.assert_refused("it has 4 lines")
+    job.output.write_text("a note\n")
+    job.assert_refused("line 1 is not a result")
+    job.state.unlink()
     job.assert_refused("not empty")
+
+
+@pytest.mark.parametrize("end", [".state", ".progress", ".partial"])
+def test_the_input_may_not_be_one_of_the_jobs_own_files(job, end):
+    job.input = job.input.rename(f"{job.output}{end}")
+    job.assert_refused("would overwrite")
+    assert read_lines(job.input) == RECORDS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "it is empty"),
+        (b"PAR1\0", "Parquet"),
+        (b"id,prompt\n1,a\n", "CSV"),
+        (b'[{"prompt": "a"}]', "one JSON array"),
+        (b'{\n"prompt": "a"\n}', "several lines"),
+        ('{"prompt": "a"}'.encode("utf-16"), "UTF-16"),
+        (b'{"question": "a"}\n{"question": "b"}', "line 1: Unknown field 'question'"),
+    ],
+)
+def test_a_file_with_no_request_is_refused_as_a_whole(job, content, message):
+    job.input.write_bytes(content)
+    job.assert_refused(message)
+
+
+@pytest.mark.parametrize(("records", "message"), [(RECORDS[:2], "ends after 2"), (RECORDS[::-1], "line 1 is another")])
+def test_an_input_that_changes_during_the_run(job, monkeypatch, records, message):
+    missing = Output.missing
+    monkeypatch.setattr(Output, "missing", lambda output: write_lines(job.input, records) and missing(output))
+    status, _, errors = job.command(*job.arguments)
+    assert status == 1 and message in errors
+
+
+def test_fields_of_chats_and_metadata(job):
+    format = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [7]}}}
+    call = {"messages": HELLO, "tools": TOOLS, "tool_choice": TOOLS[1], "max_tokens": 99}
+    write_lines(job.input, [{"messages": HELLO, "n": 2, "response_format": format, "metadata": {"A": [1]}}, call])
+    first, second = job.run("--regex", "x")
+    assert first["metadata"] == {"A": [1]} and [each["text"] for each in first["outputs"]] == ["7", "7"]
+    assert (second["finish_reason"], second["tool_calls"][0]["name"]) == ("tool_calls", "now")
+
+
+def test_results_behind_a_long_answer_survive_an_interrupt(job, monkeypatch):
+    write_lines(job.input, [{"prompt": [5], "max_tokens": 1 if row else 20, "ignore_eos": True} for row in range(9)])
+    assert job.run_until(monkeypatch, 8) == list(range(1, 9))
+    job.assert_refused("seed was None", "--seed", 1)
+    assert job.run_until(monkeypatch, 9) == [0]
+    assert [len(result["token_ids"]) for result in read_lines(job.output)] == [20] + [1] * 8
+
+
+def test_only_failed_lines_are_done_again(job, monkeypatch):
+    mended = [{"id": row, "prompt": "é" * (1 + row)} for row in range(6)]
+    write_lines(job.input, mended)
+    expected = job.run()
+    job.output.unlink()
+    write_lines(job.input, [each | {"top_q": 1} if each["id"] % 2 else each for each in mended])
+    job.run()
+    write_lines(job.input, mended[1:])
+    job.assert_refused("had 6 requests and has 5", "--retry-errors")
+    write_lines(job.input, [*mended[:4], {"prompt": "b"}, mended[5]])
+    job.assert_refused("line 5 of the input has changed", "--retry-errors")
+    job.input.write_text("\n\n".join(json.dumps(each, ensure_ascii=False) for each in mended), "utf-8")
+    job.assert_refused("add --retry-errors")
+    before, first = job.output.read_bytes(), job.run_until(monkeypatch, 1, "--retry-errors")
+    assert job.output.read_bytes() == before
+    assert sorted(first + job.run_until(monkeypatch, 9, "--retry-errors")) == [1, 3, 5]
+    assert read_lines(job.output) == expected == job.run()
 
 
 def test_an_endless_input_is_read_only_a_little_ahead(talker):
     llm, numbers = LLM(talker, device="cpu", kv_cache_tokens=1024, max_num_seqs=2), count()
-    records = ((row, {"prompt": [5], "max_tokens": 1 if row else 150, "ignore_eos": True}) for row in numbers)
-    results = answer_records(llm, records, Defaults({}, {}))
-    assert [row for row, _ in islice(results, 3)] == [0, 1, 2] and next(numbers) <= 3 + 2 * 32
+    defaults = Defaults({"max_tokens": 2}, {}, datetime.now())
+    results = answer_tasks(llm, (RecordTask(Line(row, row, '{"prompt": [5]}'), defaults) for row in numbers))
+    assert len(list(islice(results, 9))) == 9 and next(numbers) <= 9 + 2 * 2
     results.close()
     assert has_all_pages(llm)

@@ -9,9 +9,8 @@ import pytest
 from engine_support import ROOT, read_lines, write_lines
 
 from mirgemm import LLM, SamplingParams
-from mirgemm.batch.output import OutputFile
+from mirgemm.batch.output import Output
 from mirgemm.integrations import ray_data
-from mirgemm.integrations.ray_cluster import cluster
 
 OPTIONS = "--device", "cpu", "--deterministic", "--kv-cache-tokens", 1024, "--max-tokens", 8, "--temperature", 1
 
@@ -23,8 +22,10 @@ def ray():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-        with cluster(2):
-            yield sys.modules["ray"]
+        import ray  # first, as a user's program does
+
+        with ray_data.cluster(2):
+            yield ray
 
 
 def test_without_the_extra_the_message_says_what_to_install(command, talker, tmp_path, monkeypatch):
@@ -49,19 +50,18 @@ def test_replicas_give_what_one_engine_does_though_one_is_killed(ray, command, t
     shared.write_text("".join(alone.read_text().splitlines(keepends=True)[:3]))
     (tmp_path / "shared.jsonl.state").write_bytes((tmp_path / "alone.jsonl.state").read_bytes())
 
-    write, killed = OutputFile.write, []
+    add, killed = Output.add, []
 
-    def write_and_kill(output, result):
-        write(output, result)
+    def add_and_kill(output, result):
+        add(output, result)
         if not killed:
             replicas = [each for each in ray._private.state.actors().values() if "Replica" in each["ActorClassName"]]
             assert len(replicas) == 2
             killed.append(next(each["Pid"] for each in replicas if each["State"] == "ALIVE"))
             os.kill(killed[0], signal.SIGKILL)
 
-    monkeypatch.setattr(OutputFile, "write", write_and_kill)
-    monkeypatch.setattr(ray_data, "_BATCH", 4)
-    status, _, errors = command(*arguments, "--output", shared, "--replicas", 2)
+    monkeypatch.setattr(Output, "add", add_and_kill)
+    status, _, errors = command(*arguments, "--output", shared, "--replicas", 2, "--max-num-seqs", 8)
     assert status == 0, errors
     assert killed and shared.read_text() == alone.read_text()
     assert [result["id"] for result in read_lines(shared)] == list(range(120))

@@ -1,0 +1,29 @@
+"""Replicas that die, by chance or of a line, with no Ray and no model."""
+
+import json
+from datetime import datetime
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mirgemm.batch.dealer import Dealer
+from mirgemm.batch.records import RecordTask
+from mirgemm.batch.task import Defaults, Line, Result
+
+
+@given(st.integers(1, 40), st.sets(st.integers(0, 39), max_size=3), st.integers(1, 3), st.randoms())
+def test_each_line_gets_one_result_and_only_deadly_ones_an_error(count, deadly, replicas, chance):
+    lines = (Line(place, place + 1, json.dumps({"id": place, "prompt": "a"})) for place in range(count))
+    dealer = Dealer(RecordTask(line, Defaults({}, {}, datetime.now())) for line in lines)
+    held, results, accident = [[] for _ in range(replicas)], [], chance.randrange(9)
+    for turn in range(300 * replicas):
+        replica = turn % replicas
+        held[replica] += [task.line.place for task in dealer.deal(replica, 8)]
+        assert len(held[replica]) <= 8
+        if deadly & set(held[replica]) or (turn == accident and not deadly):
+            held[replica], results = [], results + dealer.died(replica)
+        elif held[replica]:
+            results.append(Result(held[replica].pop(chance.randrange(len(held[replica]))), "{}", False, 1))
+            dealer.finished(replica, results[-1:])
+    assert sorted(result.place for result in results) == list(range(count))
+    assert {json.loads(result.text)["id"] for result in results if result.failed} == deadly & set(range(count))
