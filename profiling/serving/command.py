@@ -59,6 +59,7 @@ def _measure(pipe: Connection, deterministic: bool) -> None:
         latencies = *_percentiles(load.first_token), *_percentiles(load.between_chunks)
         rows.append((each.name, str(each.streams), *rates, *latencies, f"{load.tokens / chunks:.2f}"))
         answers += load.answers
+        print(f"{each.name}, served: {rates[0]} tokens/s", file=sys.stderr)
     print(Table("Through the server; latencies in ms", _HEADER, rows))
     if answers:
         different = sum(answer != answers[0] for answer in answers)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -81,4 +82,6 @@ def _offline(llm: LLM, name: str, streams: int, bodies: list[Body]) -> Workload:
         for start in range(0, len(bodies), together)
         for result in llm.generate(prompts[start:][:together], policies[start:][:together], use_tqdm=False)
     ]
-    return Workload(name, streams, bodies, sum(len(each.token_ids) for each in results) / (perf_counter() - began))
+    rate = sum(len(each.token_ids) for each in results) / (perf_counter() - began)
+    print(f"{name}, offline: {rate:,.0f} tokens/s", file=sys.stderr)
+    return Workload(name, streams, bodies, rate)
