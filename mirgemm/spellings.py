@@ -25,6 +25,7 @@ _OF_THE_MODEL: dict[str, tuple[object, ...]] = {
     "trust_remote_code": _EITHER,  # a checkpoint's code is never run, nor needed
     "disable_log_stats": _EITHER,
     "disable_custom_all_reduce": _EITHER,
+    "enable_sleep_mode": _EITHER,  # an LLM can always sleep
     "enable_chunked_prefill": (None, True),
     "enable_lora": (None, False),
     "speculative_config": (None,),

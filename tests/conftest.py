@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 # Tests share compiled kernels with one another and with later runs, but not with the user's own cache or bundle.
 os.environ.setdefault("MIRGEMM_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "kernel-cache"))
 os.environ.pop("MIRGEMM_PLANS", None)
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL would report each trainer
 
 settings.register_profile(
     "seeded",

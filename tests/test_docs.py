@@ -12,6 +12,8 @@ import pytest
 import torch
 from engine_support import ROOT, talking
 
+import cutlass_plans
+import mirgemm
 from mirgemm.integrations.ray_cluster import cluster
 
 EXAMPLE = re.compile(r"(?:^<!-- (.*?) -->\n)?^```python\n((?s:.*?))^```", re.MULTILINE)
@@ -35,3 +37,19 @@ def test_the_examples_run(page, device, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     with cluster(1) if "ray" in imported else nullcontext():
         exec(compile(source, page.name, "exec"), {"__name__": "example"})
+
+
+def test_every_link_leads_to_a_file_and_its_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (page.name, anchor)
+
+
+def test_the_reference_has_every_public_name():
+    classes = mirgemm.LLM, mirgemm.AsyncLLM, mirgemm.Session, mirgemm.Answer, mirgemm.Completion, mirgemm.Stats
+    members = {name for each in classes for name in [*dir(each), *each.__annotations__] if not name.startswith("_")}
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/reference.md").read_text()))
+    assert {*mirgemm.__all__, *cutlass_plans.__all__, *members} - listed == set()
