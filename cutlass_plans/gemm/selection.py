@@ -70,6 +70,8 @@ def candidates(spec: Spec, card: Card) -> list[Choice]:
 
 def choices_of(tile: Tile, spec: Spec, card: Card) -> list[Choice]:
     """The ways in which the tile can run `spec`, from the most splits of K to the fewest."""
+    if spec.form.experts and not tile.has_room_for(spec.form.experts, spec.form.encoding, card.arch):
+        return []
     divisions, predict = _divisions(spec, tile), partial(COSTS.microseconds, spec, card.multiprocessors, tile)
     found = [Choice(tile, *division, predict(*division)) for division in divisions]
     if found and tile.stream_k and not spec.form.experts and not spec.deterministic:

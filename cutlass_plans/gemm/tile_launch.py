@@ -11,7 +11,7 @@ from .kernel import GemmKernel
 from .params import GateConstants, Params
 from .selection import Card, Choice
 from .spec import Spec
-from .tiles import Tile
+from .tiles import Tile, expert_table_bytes
 
 _BAND_TOKENS = 2048  # so many tokens stay in L2, beside the rows of the weight that are multiplied with them
 _PREFETCH_BYTES = 8 << 20  # of an upcoming weight. More can hold up the kernels between the two GEMMs.
@@ -57,7 +57,9 @@ class TileLaunch:
             gated=form.gate is not None,
             gate=GateConstants(*(form.gate or Gate())),
         )
-        self._function = load(GemmKernel(form.encoding, tile, card.arch), device, (Params,))
+        self._function = load(
+            GemmKernel(form.encoding, tile, card.arch), device, (Params,), expert_table_bytes(form.experts)
+        )
         self._params: dict[tuple[int, ...], Params] = {}  # by the operands, since tensor maps are slow to make
 
     def __call__(

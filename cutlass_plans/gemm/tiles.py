@@ -14,6 +14,7 @@ _BOX_LIMIT = 256  # elements that TMA copies along one axis
 _REGISTERS = 512  # for each lane of a multiprocessor's quarter, which holds every fourth warp
 _MOST_REGISTERS = 232
 _SHARED_BYTES_OF_TWO = 110 << 10  # for each of two blocks on a multiprocessor, with room for a small third
+_MANY_EXPERTS = 1024  # whose table fits beside any of those smaller blocks, on every card
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,13 @@ class Tile:
         stages = 3 if self.stream_k else 2
         return self.scale_words(encoding) <= _BOX_LIMIT and self.stages(encoding, arch) >= stages
 
+    def has_room_for(self, experts: int, encoding: Encoding, arch: str) -> bool:
+        own = self.shared_bytes(encoding, self.stages(encoding, arch))
+        return own + expert_table_bytes(experts) <= TARGETS[arch].shared_bytes
+
     def stages(self, encoding: Encoding, arch: str) -> int:
         most = TARGETS[arch].shared_bytes
-        room = most if self.blocks == 1 else min(most, _SHARED_BYTES_OF_TWO)
+        room = most if self.blocks == 1 else min(most - expert_table_bytes(_MANY_EXPERTS), _SHARED_BYTES_OF_TWO)
         return max(count for count in range(MAX_STAGES + 1) if self.shared_bytes(encoding, count) <= room)
 
     def shared_bytes(self, encoding: Encoding, stages: int) -> int:
@@ -109,6 +114,11 @@ class Tile:
         epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8 + partials
         barriers = 8 * (3 if self.paced else 2)
         return round_up(stages * (operands + scales), 1024) + epilogue + stages * barriers
+
+
+def expert_table_bytes(experts: int) -> int:
+    """Of shared memory: see `csrc/expert_table.cuh`."""
+    return 8 * (round_up(experts, 32) + 1) if experts else 0
 
 
 _loop = partial(Tile, persistent=True)

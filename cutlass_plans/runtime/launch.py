@@ -65,16 +65,16 @@ recording = _Recording()
 class Function:
     """A loaded kernel. `signature` has the ctypes type of each parameter."""
 
-    def __init__(self, binary: Binary, index: int, signature: Sequence[type]) -> None:
+    def __init__(self, binary: Binary, index: int, signature: Sequence[type], more_shared_bytes: int = 0) -> None:
         self.name, self._index, self._context = binary.entry, index, _primary_context(index)
-        self._block = binary.threads, binary.shared_bytes
+        self._block = binary.threads, binary.shared_bytes + more_shared_bytes
         loading = f"loading {self.name}"
         with on_device(index):
             module = checked(driver.cuModuleLoadData(binary.image), loading)
             self._handle = checked(driver.cuModuleGetFunction(module, binary.entry.encode()), loading)
             attributes = driver.CUfunction_attribute
             for attribute, value in (
-                (attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes),
+                (attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self._block[1]),
                 # Kernels that divide L1 and shared memory differently cannot overlap on a multiprocessor.
                 (attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
                 (attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
@@ -125,13 +125,13 @@ def _config(grid: Grid, block: tuple[int, int], cluster: int, dependent: bool, s
     return config
 
 
-def load(kernel: Kernel, index: int, signature: Sequence[type]) -> Function:
-    return _loaded(fetch(kernel), index, signature)
+def load(kernel: Kernel, index: int, signature: Sequence[type], more_shared_bytes: int = 0) -> Function:
+    return _loaded(fetch(kernel), index, signature, more_shared_bytes)
 
 
 @cache
-def _loaded(binary: Binary, index: int, signature: Sequence[type]) -> Function:
-    return Function(binary, index, signature)
+def _loaded(binary: Binary, index: int, signature: Sequence[type], more_shared_bytes: int) -> Function:
+    return Function(binary, index, signature, more_shared_bytes)
 
 
 def preload(kernels: Iterable[Kernel]) -> None:

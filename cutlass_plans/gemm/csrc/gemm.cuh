@@ -107,6 +107,7 @@ __device__ void gemm(const Params& p) {
   else
     __syncthreads();
   if (p.wait_for_offsets) pdl_wait();
+  if (p.offsets) ExpertTable<T>::fill(p);
 
   if (T::warp() >= T::WARPS) {
     if constexpr (T::CONSUMER_REGISTERS > 0) cutlass::arch::warpgroup_reg_dealloc<T::PRODUCER_REGISTERS>();

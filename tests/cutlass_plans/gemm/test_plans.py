@@ -98,6 +98,29 @@ def test_a_deterministic_row_has_the_same_bits_in_every_tile_at_any_token_count(
             assert torch.equal(out, want[:tokens]), (tokens, str(choice))
 
 
+@pytest.mark.parametrize("arch", TARGETS)
+def test_the_table_of_experts_fits_beside_every_tile_or_for_hundreds_beside_some(arch):
+    for encoding in ENCODINGS:
+        for exact in False, True:
+            assert all(kernel.tile.has_room_for(32, encoding, arch) for kernel in gemm_kernels(encoding, arch, exact))
+            assert candidates(Spec(8, Form(encoding, 512, 512, experts=1024), deterministic=exact), Card(arch))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("experts", [32, 33, 256, 700])
+def test_every_tile_finds_its_expert_among_many(experts):
+    weight = random_packed(Form(BY_NAME["nvfp4"], 128, 136, experts=experts), "cuda")
+    preload(gemm_kernels(weight.form, Card.of("cuda").arch))
+    counts = torch.randint(-3, 4, (experts,)).clamp(min=0)
+    counts[31], counts[-1] = 300, 9
+    offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).to("cuda", torch.int32)
+    x = torch.randn(int(counts.sum()), 128, device="cuda").bfloat16()
+    want, spec = reference_matmul(x, weight, torch.bfloat16, None, offsets).float(), Spec(len(x), weight.form)
+    for choice in candidates(spec, Card.of("cuda")):
+        out = make_plan(spec, "cuda", choice).execute(x, weight, x.new_full(want.shape, torch.nan), offsets)
+        assert ((out - want).norm(dim=1) <= 0.01 * want.norm(dim=1)).all(), str(choice)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 8, 16, 32, 64])
