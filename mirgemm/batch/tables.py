@@ -86,6 +86,11 @@ class Table:
             self._header_line, names = next(self._csv_rows(strict=False), (0, []))
             if self._matching(names):
                 break
+        if not names:
+            raise ValueError(f"The input {self.path} has no request; it is empty.")
+        if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
+            remedy = "Remove those spaces, which would become part of the cells and hide their quotes."
+            raise ValueError(f"{self.path} has a space after each {self._delimiter!r}. {remedy}")
         for number, row in self._csv_rows(strict=True) if self._matching(names) else ():
             if len(row) != len(names):
                 raise ValueError(

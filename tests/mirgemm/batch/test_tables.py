@@ -89,6 +89,7 @@ def test_a_csv_as_spreadsheets_save_it(tmp_path, saved):
         (b'id,text\n1,"a\n2,b\n', "line 2.*must end with"),
         (b"id,text\n1,a\n2,b, c\n", "line 3.*3 cells"),
         (b"id,text\n1,caf\xe9\n", "line 2.*UTF-8"),
+        (b'id, text\n1, "a"\n', "a space after each ','"),
         (b"text,text\na,b\n", "two columns"),
         (b"id,text\n", "no request"),
     ],
