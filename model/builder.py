@@ -105,7 +105,7 @@ class Builder:
             return GatedSharedExperts(norm, gate_up, down, source.table(*groups["shared_gate"]), routed)
         router_norm = Norm(source.vector(vectors["router_norm"]) * self._hidden**-0.5, norm.eps)
         weights = (self._norm(vectors[f"{use}_output_norm"]).weight for use in ("shared", "routed", "feed_forward"))
-        output_norms = ExpertNorms(source.vector(vectors["expert_scales"]), tuple(weights), norm.eps, scale)
+        output_norms = ExpertNorms(tuple(weights), norm.eps, scale)
         routed_norm = self._norm(vectors["routed_norm"])
         return NormedSharedExperts(norm, gate_up, down, routed_norm, router_norm, routed, output_norms)
 
@@ -115,7 +115,8 @@ class Builder:
         source.needs(lambda arch: routing_kernels(routing, self._hidden, arch))
         router = source.projection(groups["router"])
         gate_up = source.projection(groups["expert_gate_up"], gate, top_k=routing.top_k)
-        return Routed(routing, router, gate_up, source.projection(groups["expert_down"], top_k=routing.top_k))
+        scales = source.vector(names.vectors["expert_scales"]) if routing.scaled else None
+        return Routed(routing, router, gate_up, source.projection(groups["expert_down"], top_k=routing.top_k), scales)
 
     def _per_layer_table(self) -> PerLayerTable | None:
         if not (own := self._description.per_layer_embeddings):

@@ -210,7 +210,8 @@ def _routing(family: Family, config: Settings, index: int) -> Routing | None:
         return None
     top_k = config.integer(family.top_k, most=experts)
     renormalize = _trait(config, family.renormalize)
-    return Routing(experts, top_k, renormalize, family.router, family.stacked_experts, family.experts_module)
+    stacked, module = family.stacked_experts, family.experts_module
+    return Routing(experts, top_k, renormalize, family.router, stacked, module, family.scaled_experts)
 
 
 def _per_layer_embeddings(config: Settings) -> PerLayerEmbeddings | None:

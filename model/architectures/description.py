@@ -77,6 +77,7 @@ class Routing:
     router: str  # the router's name under `module`
     stacked: bool = False  # all experts are stored in one tensor, with gate and up interleaved
     module: str = "mlp."  # where a layer keeps its router and its experts
+    scaled: bool = False  # each expert has a stored number that multiplies its weight
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class SharedExpert:
     """A dense feed-forward that every token takes beside its routed experts.
 
     Qwen's is "gated": a sigmoid of the input scales it. Gemma's is "normed": it, the router and the routed experts each
-    have their own norm of the input, both outputs are normed before they are added, and each expert has a scale.
+    have their own norm of the input, and both outputs are normed before they are added.
     """
 
     width: int

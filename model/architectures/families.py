@@ -51,6 +51,7 @@ class Family:
     shared_expert: Literal["gated", "normed"] | None = None
     renormalize: bool | str = True
     stacked_experts: bool = False
+    scaled_experts: bool = False
     norm_offset: float = 0.0
     output_norms: bool = False
     layer_scalars: bool = False
@@ -216,6 +217,7 @@ FAMILIES = {
         router="router.proj",
         top_k="top_k_experts",
         shared_expert="normed",
+        scaled_experts=True,
         per_layer_embeddings=True,
     ),
     "gemma4_unified_text": replace(

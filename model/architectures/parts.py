@@ -164,9 +164,8 @@ def _feed_forward(prefix: str, hidden: int, mlp: FeedForwardDescription) -> Part
             "shared_output_norm": "post_feedforward_layernorm_1",
             "routed_output_norm": "post_feedforward_layernorm_2",
         }
-        scales = {
-            "router_norm": Vector(f"{module}router.scale", hidden),
-            "expert_scales": Vector(f"{module}router.per_expert_scale", routing.experts),
-        }
-        parts |= Parts(projections("", f"{prefix}.mlp", mlp.shared.width), _norms(prefix, hidden, norms) | scales)
+        vectors = _norms(prefix, hidden, norms) | {"router_norm": Vector(f"{module}router.scale", hidden)}
+        parts |= Parts(projections("", f"{prefix}.mlp", mlp.shared.width), vectors)
+    if routing.scaled:
+        parts |= Parts(vectors={"expert_scales": Vector(f"{module}router.per_expert_scale", routing.experts)})
     return parts

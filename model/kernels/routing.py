@@ -13,7 +13,8 @@ from mirgemm.model.kernels.blocks import power_of_two, row_block
 from mirgemm.model.kernels.dispatch import with_reference
 
 _SOURCE = "mirgemm.model.kernels.triton.routing"
-_SCORES_PER_WARP = 1024  # as many as a warp ranks without spilling registers
+_CHUNK = 64  # tokens whose pairs are compared with each other: see the source
+_LONE_BLOCK = 256  # features that one warp copies
 _COMBINE_BLOCK = 1024
 
 
@@ -28,10 +29,19 @@ class Routes(NamedTuple):
     settled: bool = False  # a GEMM has used the offsets: see `matmul`
 
 
-def _route_reference(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
+class _Functions(NamedTuple):
+    route_one: TritonFunction
+    choose: TritonFunction
+    count: TritonFunction
+    scan: TritonFunction
+    dispatch: TritonFunction
+
+
+def _route_reference(x: Tensor, logits: Tensor, routing: Routing, scales: Tensor | None = None) -> Routes:
     best = logits.nan_to_num(-3e38).argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
     scores = logits.double()
     weights = scores.gather(1, best).softmax(1) if routing.renormalize else scores.softmax(1).gather(1, best)
+    weights = weights if scales is None else weights * scales[best]
     experts, order = best.flatten().sort(stable=True)
     offsets = torch.searchsorted(experts, torch.arange(routing.experts + 1, device=x.device))
     return Routes(
@@ -40,34 +50,33 @@ def _route_reference(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
 
 
 @with_reference(_route_reference)
-def route(x: Tensor, logits: Tensor, routing: Routing) -> Routes:
-    """Sends each row of `x` to the experts with its largest float32 `logits`. A tie goes to the lower index."""
-    (tokens, width), block = x.shape, power_of_two(routing.experts)
+def route(x: Tensor, logits: Tensor, routing: Routing, scales: Tensor | None = None) -> Routes:
+    """Sends each row of `x` to the experts with its largest float32 `logits`. A tie goes to the lower index.
+
+    If the routing is scaled, each expert's weight is multiplied by its entry in the float32 `scales`.
+    """
+    (tokens, width), top_k = x.shape, routing.top_k
+    functions = _functions(routing, width)
 
     def integers(*shape: int) -> Tensor:
         return x.new_empty(shape, dtype=torch.int32)
 
-    choices = earlier = None
-    most = next((most for most in _uncounted(routing) if tokens <= most), None)
-    if most is None:
-        chunks = ceil_div(tokens, _chunk(routing))
-        choices = x.new_empty(tokens, block, dtype=torch.int16)
-        counts, earlier = integers(chunks, block), integers(chunks + 1, block)
-        _count(routing).launch((chunks,), choices, counts, logits, tokens)
-        _scan(block).launch((block,), earlier, counts, chunks)
-    rows = tokens * routing.top_k
-    routes = Routes(
-        x.new_empty(rows, width),
-        integers(routing.experts + 1),
-        integers(rows),
-        integers(tokens, routing.top_k),
-        logits.new_empty(tokens, routing.top_k),
-    )
+    rows, offsets = x.new_empty(tokens * top_k, width), integers(routing.experts + 1)
+    routes = Routes(rows, offsets, integers(len(rows)), integers(tokens, top_k), logits.new_empty(tokens, top_k))
     if not tokens:
-        routes.offsets.zero_()
-    _dispatch(routing, width, most).launch(
-        (tokens, ceil_div(width, _copied(width, most))), *routes[:-1], x, logits, choices, earlier
-    )
+        offsets.zero_()
+    elif tokens == 1:
+        functions.route_one.launch((1 + ceil_div(width, _LONE_BLOCK),), *routes[:-1], x, logits, scales)
+    else:
+        choices, earlier, chunks = integers(tokens, top_k), None, ceil_div(tokens, _CHUNK)
+        functions.choose.launch((tokens,), choices, routes.weights, logits, scales)
+        counters = ceil_div(len(offsets), _ranks(routing))  # programs that count for one chunk
+        if chunks > 1:
+            counts, earlier = integers(len(offsets), chunks), integers(len(offsets), chunks + 1)
+            functions.count.launch((chunks, counters), counts, choices, tokens)
+            functions.scan.launch((len(offsets),), earlier, offsets, counts, chunks)
+        grid = tokens + counters * (chunks == 1), ceil_div(width, _copied(width))
+        functions.dispatch.launch(grid, rows, offsets, routes.experts, routes.places, x, choices, earlier, tokens)
     return routes
 
 
@@ -91,62 +100,46 @@ def combine(hidden: Tensor, y: Tensor, routes: Routes) -> Tensor:
 
 
 def routing_kernels(routing: Routing, width: int, arch: str) -> list[Kernel]:
-    functions = [_count(routing), _scan(power_of_two(routing.experts))]
-    functions += [_dispatch(routing, width, most) for most in (*_uncounted(routing), None)]
-    return [function.kernel(arch) for function in functions]
+    return [function.kernel(arch) for function in _functions(routing, width)]
 
 
 def combine_kernels(top_k: int, width: int, arch: str) -> list[Kernel]:
     return [_combine(top_k, width).kernel(arch)]
 
 
-def _chunk(routing: Routing) -> int:
-    """The tokens that four warps rank at once."""
-    return min(32, 4 * _SCORES_PER_WARP // power_of_two(routing.experts))
+def _ranks(routing: Routing) -> int:
+    return max(power_of_two(routing.top_k), 4)
 
 
-@cache
-def _uncounted(routing: Routing) -> dict[int, int]:
-    """Up to so many tokens, routing is one launch of so many warps.
-
-    Several warps would share one token's scores if there are over 128, and meet at a barrier for every rank.
-    """
-    return ({1: 1} if routing.experts > 128 else {}) | {min(8, _chunk(routing)): 4, 2 * _chunk(routing): 8}
-
-
-def _copied(width: int, most: int | None) -> int:
+def _copied(width: int) -> int:
     """The features of a row that one program of `dispatch` copies."""
-    return min(row_block(width), 512) if most == 1 else row_block(width)
-
-
-def _sizes(routing: Routing) -> dict[str, int]:
-    return {"EXPERTS": routing.experts, "BLOCK": power_of_two(routing.experts), "TOP_K": routing.top_k}
+    return min(row_block(width), 4096)
 
 
 @cache
-def _count(routing: Routing) -> TritonFunction:
-    return TritonFunction.of(
-        f"{_SOURCE}:count", "*i16:16 *i32:16 *fp32:16 i32", TOKENS=_chunk(routing), **_sizes(routing)
-    )
+def _functions(routing: Routing, width: int) -> _Functions:
+    def function(name: str, signature: str, **options: int) -> TritonFunction:
+        return TritonFunction.of(
+            f"{_SOURCE}:{name}", signature, EXPERTS=routing.experts, TOP_K=routing.top_k, **options
+        )
 
-
-@cache
-def _scan(block: int) -> TritonFunction:
-    return TritonFunction.of(f"{_SOURCE}:scan", "*i32 *i32 i32", BLOCK=block, CHUNKS=512)
-
-
-@cache
-def _dispatch(routing: Routing, width: int, most: int | None) -> TritonFunction:
-    return TritonFunction.of(
-        f"{_SOURCE}:dispatch",
-        "*bf16:16 *i32 *i32 *i32 *fp32 *bf16:16 *fp32:16 *i16 *i32",
-        warps=_uncounted(routing)[most] if most else 4,
-        TOKENS=most or _chunk(routing),
-        COUNTED=most is None,
-        **_sizes(routing),
-        RENORMALIZE=routing.renormalize,
-        WIDTH=width,
-        WIDTH_BLOCK=_copied(width, most),
+    ranking = {"BLOCK": power_of_two(routing.experts), "RENORMALIZE": routing.renormalize, "SCALED": routing.scaled}
+    counting, sorted_rows = {"CHUNK": _CHUNK, "RANKS": _ranks(routing)}, "*bf16:16 *i32 *i32 *i32"
+    return _Functions(
+        function(
+            "route_one",
+            f"{sorted_rows} *fp32 *bf16:16 *fp32 *fp32",
+            warps=1,
+            **ranking,
+            WIDTH=width,
+            WIDTH_BLOCK=_LONE_BLOCK,
+        ),
+        function("choose", "*i32 *fp32 *fp32 *fp32", warps=1, **ranking),
+        function("count", "*i32 *i32 i32", **counting),
+        TritonFunction.of(f"{_SOURCE}:scan", "*i32 *i32 *i32 i32", warps=1, CHUNKS=256),
+        function(
+            "dispatch", f"{sorted_rows} *bf16:16 *i32 *i32 i32", **counting, WIDTH=width, WIDTH_BLOCK=_copied(width)
+        ),
     )
 
 

@@ -13,7 +13,7 @@ from mirgemm.model.kernels.rows import normalized
 
 _SIGNATURES = {
     "combine_gated": "*bf16:16 *bf16:16 *bf16:16",
-    "combine_normed": "*i32 *fp32 *bf16:16 *fp32:16 *fp32:16 *fp32:16 fp32 fp32",
+    "combine_normed": "*bf16:16 *fp32:16 *fp32:16 *fp32:16 fp32 fp32",
 }
 
 
@@ -21,7 +21,6 @@ _SIGNATURES = {
 class ExpertNorms:
     """Gemma's constants for joining its experts. The tensors are float32."""
 
-    expert_scales: Tensor  # [experts]: each multiplies its expert's weight
     weights: tuple[Tensor, ...]  # of three RMSNorms: of the shared expert, of the routed ones' sum, and of both
     eps: float
     scale: float  # of the new hidden state
@@ -42,9 +41,7 @@ def combine_gated(hidden: Tensor, y: Tensor, routes: Routes, shared: Tensor, x: 
 
 
 def _normed_reference(hidden: Tensor, y: Tensor, routes: Routes, shared: Tensor, norms: ExpertNorms) -> Tensor:
-    routed = weighted_sum(
-        y, routes._replace(weights=routes.weights * norms.expert_scales[routes.experts[routes.places]])
-    )
+    routed = weighted_sum(y, routes)
     shared_weight, routed_weight, sum_weight = norms.weights
     both = normalized(shared, norms.eps) * shared_weight + normalized(routed, norms.eps) * routed_weight
     return hidden.copy_((hidden + normalized(both, norms.eps) * sum_weight) * norms.scale)
@@ -55,9 +52,7 @@ def combine_normed(hidden: Tensor, y: Tensor, routes: Routes, shared: Tensor, no
     """Sets `hidden` to (hidden + norm(norm(shared) + norm(the weighted sum of its rows of `y`))) * scale."""
     tokens, width = hidden.shape
     _function("combine_normed", routes.places.shape[1], width).launch(
-        (tokens,),
-        *(hidden, y, routes.places, routes.weights, routes.experts, norms.expert_scales, shared),
-        *(*norms.weights, norms.eps, norms.scale),
+        (tokens,), hidden, y, routes.places, routes.weights, shared, *norms.weights, norms.eps, norms.scale
     )
     return hidden
 
@@ -69,12 +64,11 @@ def shared_expert_kernels(gated: bool, top_k: int, width: int, arch: str) -> lis
 @cache
 def _function(name: str, top_k: int, width: int) -> TritonFunction:
     block = power_of_two(width)
+    warps = min(max(block // 256, 1), 16)  # 8 features a thread, so that the loads of all experts are in flight at once
     return TritonFunction.of(
         f"mirgemm.model.kernels.triton.shared_expert:{name}",
         f"*bf16:16 *bf16:16 *i32:16 *fp32:16 {_SIGNATURES[name]}",
-        warps=min(
-            max(block // 256, 1), 16
-        ),  # 8 features a thread, so that the loads of all experts are in flight at once
+        warps=warps,
         TOP_K=top_k,
         WIDTH=width,
         BLOCK=block,

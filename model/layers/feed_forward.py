@@ -32,10 +32,11 @@ class Routed:
     router: Projection
     gate_up: Projection
     down: Projection
+    scales: Tensor | None = None
 
     def __call__(self, x: Tensor, router_input: Tensor) -> tuple[Tensor, Routes]:
         """A row for each token and each of its experts, and where they are."""
-        routes = route(x, self.router(router_input, dtype=torch.float32), self.routing)
+        routes = route(x, self.router(router_input, dtype=torch.float32), self.routing, self.scales)
         return self.down(self.gate_up(routes.rows, routes=routes), routes=routes._replace(settled=True)), routes
 
 

@@ -1,58 +1,133 @@
-"""Sorting tokens by expert with no atomics: a token's place follows from how many before it chose the same expert."""
+"""Sorting tokens by expert with no atomics.
+
+A pair is a token and one of its experts. Its place is the number of pairs that have a lower expert, or the same expert
+and an earlier token. Pairs are compared within a chunk of tokens; of the other chunks, counts are enough.
+"""
 
 import triton
 import triton.language as tl
 
 from .rows import chain
 
+TAKEN = tl.constexpr(-(2**31))  # the key below every score's
+
+
+@triton.jit
+def rank_experts(
+    weights,
+    logits,
+    scales,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    SCALED: tl.constexpr,
+):
+    """For one token, in one warp: stores the weights, and returns each expert's rank, or -1 if it is not chosen."""
+    experts = tl.arange(0, BLOCK)
+    factors = tl.load(scales + experts, experts < EXPERTS) if SCALED else 1.0
+    chain()
+    scores = tl.load(logits + experts, experts < EXPERTS, -float("inf"))
+    # A warp finds the largest integer in one instruction. A float's bits are in the float's order once a negative one's
+    # sign and magnitude are in two's complement. A padding row of NaN must still choose TOP_K experts.
+    bits = tl.where(scores > -3e38, scores, -3e38).to(tl.int32, bitcast=True)
+    keys = tl.where(experts < EXPERTS, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), TAKEN)
+    ranks = tl.full([BLOCK], -1, tl.int32)
+    for rank in tl.static_range(TOP_K):
+        is_best = experts == tl.min(tl.where(keys == tl.max(keys), experts, BLOCK))
+        ranks, keys = tl.where(is_best, rank, ranks), tl.where(is_best, TAKEN, keys)
+
+    # The shares are summed as integers, which no order of summation changes: the weights are the same at any batch.
+    terms = tl.exp(scores - tl.max(scores))
+    shares = (tl.where(ranks >= 0, terms, 0.0) if RENORMALIZE else terms) * 2.0**40
+    tl.store(weights + ranks, shares / tl.sum(shares.to(tl.int64)).to(tl.float32) * factors, ranks >= 0)
+    return ranks
+
+
+@triton.jit
+def route_one(
+    out,
+    offsets,
+    row_experts,
+    places,
+    weights,
+    x,
+    logits,
+    scales,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    SCALED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDTH_BLOCK: tl.constexpr,
+):
+    """All for a lone token. Its rows are alike, so the other programs copy them while the first one chooses."""
+    if tl.program_id(0) > 0:
+        chain()
+        columns = (tl.program_id(0) - 1) * WIDTH_BLOCK + tl.arange(0, WIDTH_BLOCK)
+        row = tl.load(x + columns, columns < WIDTH)
+        for rank in tl.static_range(TOP_K):
+            tl.store(out + rank * WIDTH + columns, row, columns < WIDTH)
+    else:
+        ranks = rank_experts(weights, logits, scales, EXPERTS, BLOCK, TOP_K, RENORMALIZE, SCALED)
+        experts, chosen = tl.arange(0, BLOCK), ranks >= 0
+        starts = tl.cumsum(chosen.to(tl.int32)) - chosen
+        tl.store(places + ranks, starts, chosen)
+        tl.store(row_experts + starts, experts, chosen)
+        tl.store(offsets + experts, starts, experts < EXPERTS)
+        tl.store(offsets + EXPERTS, TOP_K)
+
 
 @triton.jit
 def choose(
-    logits, first, tokens, TOKENS: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr
+    choices,  # [token, rank]: each pair's expert
+    weights,
+    logits,
+    scales,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    SCALED: tl.constexpr,
 ):
-    """[token, expert]: 1 for a token's best expert, 2 for the next, 0 if not chosen. A tie goes to the lower index."""
-    rows, experts = first + tl.arange(0, TOKENS)[:, None], tl.arange(0, BLOCK)[None, :]
-    scores = tl.load(logits + rows * EXPERTS + experts, (rows < tokens) & (experts < EXPERTS), 0.0)
-    scores = tl.where(scores > -3e38, scores, -3e38)  # a padding row of NaN must still choose TOP_K experts
-    scores = tl.where(experts < EXPERTS, scores, -float("inf"))
-    ranks = tl.zeros([TOKENS, BLOCK], tl.int32)
-    for rank in tl.static_range(1, TOP_K + 1):
-        is_best = experts == tl.argmax(scores, 1)[:, None]
-        ranks, scores = tl.where(is_best, rank, ranks), tl.where(is_best, -float("inf"), scores)
-    return tl.where(rows < tokens, ranks, 0)
+    token = tl.program_id(0)
+    logits += token.to(tl.int64) * EXPERTS
+    ranks = rank_experts(weights + token * TOP_K, logits, scales, EXPERTS, BLOCK, TOP_K, RENORMALIZE, SCALED)
+    tl.store(choices + token * TOP_K + ranks, tl.arange(0, BLOCK), ranks >= 0)
+
+
+@triton.jit
+def pairs_before(choices, tokens, chunk, keys, CHUNK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr):
+    """How many of a chunk's pairs are below each key. A pair's key is expert * CHUNK + token % CHUNK."""
+    pairs = tl.arange(0, CHUNK * RANKS)
+    inside = pairs < tl.minimum(tokens - chunk * CHUNK, CHUNK) * TOP_K
+    own = tl.load(choices + chunk * CHUNK * TOP_K + pairs, inside, 1 << 20) * CHUNK + pairs // TOP_K
+    return tl.sum((own[None, :] < keys[:, None]).to(tl.int32), 1)
 
 
 @triton.jit
 def count(
-    choices,
-    counts,
-    logits,
-    tokens,
-    TOKENS: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TOP_K: tl.constexpr,
+    counts, choices, tokens, EXPERTS: tl.constexpr, CHUNK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr
 ):
-    """For a chunk of tokens: each expert's count, and for each token (rank << 8 | those before it in the chunk)."""
+    """[expert, chunk], with one row more than there are experts: the chunk's pairs that have a lower expert."""
     chain()
-    first, experts = tl.program_id(0) * TOKENS, tl.arange(0, BLOCK)
-    ranks = choose(logits, first, tokens, TOKENS, EXPERTS, BLOCK, TOP_K)
-    chosen = (ranks > 0).to(tl.int32)
-    rows = first + tl.arange(0, TOKENS)[:, None]
-    tl.store(choices + rows * BLOCK + experts[None, :], ranks << 8 | tl.cumsum(chosen, 0) - chosen, rows < tokens)
-    tl.store(counts + tl.program_id(0) * BLOCK + experts, tl.sum(chosen, 0))
+    chunk, experts = tl.program_id(0), tl.program_id(1) * RANKS + tl.arange(0, RANKS)
+    lower = pairs_before(choices, tokens, chunk, experts * CHUNK, CHUNK, TOP_K, RANKS)
+    tl.store(counts + experts * tl.num_programs(0) + chunk, lower, experts <= EXPERTS)
 
 
 @triton.jit
-def scan(earlier, counts, chunks, BLOCK: tl.constexpr, CHUNKS: tl.constexpr):
-    """For one expert: the count before each chunk, and after the last."""
+def scan(earlier, offsets, counts, chunks, CHUNKS: tl.constexpr):
+    """For one row of `counts`: the sum before each chunk, and after the last, which is the expert's offset."""
     chain()
     expert, total = tl.program_id(0), 0
     for first in range(0, chunks + 1, CHUNKS):
-        rows = first + tl.arange(0, CHUNKS)
-        values = tl.load(counts + rows * BLOCK + expert, rows < chunks, 0)
-        tl.store(earlier + rows * BLOCK + expert, total + tl.cumsum(values, 0) - values, rows <= chunks)
+        columns = first + tl.arange(0, CHUNKS)
+        values = tl.load(counts + expert * chunks + columns, columns < chunks, 0)
+        tl.store(earlier + expert * (chunks + 1) + columns, total + tl.cumsum(values, 0) - values, columns <= chunks)
         total += tl.sum(values)
+    tl.store(offsets + expert, total)
 
 
 @triton.jit
@@ -61,68 +136,46 @@ def dispatch(
     offsets,
     row_experts,
     places,
-    weights,
     x,
-    logits,
     choices,
     earlier,
-    TOKENS: tl.constexpr,
-    COUNTED: tl.constexpr,  # `count` and `scan` ran, on chunks of TOKENS; else there are at most TOKENS in all
+    tokens,
     EXPERTS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
     TOP_K: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
+    RANKS: tl.constexpr,
     WIDTH: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
 ):
-    """For one token: its experts' weights, and a copy of its row in each one's range."""
+    """For one token: its places, and a copy of its row in each. With one chunk, further programs give the offsets."""
     chain()
-    token, tokens = tl.program_id(0), tl.num_programs(0)
-    experts, columns = tl.arange(0, BLOCK), tl.program_id(1) * WIDTH_BLOCK + tl.arange(0, WIDTH_BLOCK)
-    row = tl.load(x + token.to(tl.int64) * WIDTH + columns, columns < WIDTH)
-    scores = tl.load(logits + token * EXPERTS + experts, experts < EXPERTS, -float("inf"))
-    if COUNTED:
-        choice = tl.load(choices + token * BLOCK + experts).to(tl.int32)
-        ranks, before = choice >> 8, (choice & 255) + tl.load(earlier + token // TOKENS * BLOCK + experts)
-        counts = tl.load(earlier + tl.cdiv(tokens, TOKENS) * BLOCK + experts)
-    else:
-        # Every program repeats all tokens' choices, which is quicker than two more launches. One sum over the
-        # tokens gives three numbers for each expert, 10 bits each: | this token's rank | chosen before it | chosen |
-        all_ranks = choose(logits, 0, tokens, TOKENS, EXPERTS, BLOCK, TOP_K)
-        rows = tl.arange(0, TOKENS)[:, None]
-        fields = 1 + tl.where(rows < token, 1 << 10, tl.where(rows == token, all_ranks << 20, 0))
-        sums = tl.sum(tl.where(all_ranks > 0, fields, 0), 0)
-        ranks, before, counts = sums >> 20, sums >> 10 & 1023, sums & 1023
-    starts = tl.cumsum(counts, 0) - counts
+    token, ranks = tl.program_id(0), tl.arange(0, RANKS)
+    if token >= tokens:
+        some = (token - tokens) * RANKS + ranks
+        tl.store(offsets + some, pairs_before(choices, tokens, 0, some * CHUNK, CHUNK, TOP_K, RANKS), some <= EXPERTS)
+        return
 
-    # The shares are summed as integers, which no order of summation changes: the weights are the same at any batch.
-    terms = tl.exp(scores - tl.max(scores))
-    shares = (tl.where(ranks > 0, terms, 0.0) if RENORMALIZE else terms) * 2.0**40
-    total = tl.sum(shares.to(tl.int64)).to(tl.float32)
-    chosen = (ranks > 0) & (tl.program_id(1) == 0)
-    tl.store(weights + token * TOP_K + ranks - 1, shares / total, chosen)
-    tl.store(places + token * TOP_K + ranks - 1, starts + before, chosen)
-    tl.store(row_experts + starts + before, experts, chosen)
-    tl.store(offsets + experts + 1, starts + counts, (experts < EXPERTS) & (token == 0))
-    tl.store(offsets, 0, token == 0)
-    for rank in tl.static_range(1, TOP_K + 1):
-        place = tl.sum(tl.where(ranks == rank, starts + before, 0))
-        tl.store(out + place.to(tl.int64) * WIDTH + columns, row, columns < WIDTH)
+    columns = tl.program_id(1) * WIDTH_BLOCK + tl.arange(0, WIDTH_BLOCK)
+    row = tl.load(x + token.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    chunk, experts = token // CHUNK, tl.load(choices + token * TOP_K + ranks, ranks < TOP_K, 0)
+    own = pairs_before(choices, tokens, chunk, experts * CHUNK + token % CHUNK, CHUNK, TOP_K, RANKS)
+    if tokens > CHUNK:  # add the earlier chunks' pairs up to this expert, and the later chunks' below it
+        stride = tl.cdiv(tokens, CHUNK) + 1
+        sums = earlier + experts * stride + chunk
+        own += tl.load(sums + stride) + tl.load(offsets + experts) - tl.load(sums + 1)
+    tl.store(places + token * TOP_K + ranks, own, ranks < TOP_K)
+    tl.store(row_experts + own, experts, ranks < TOP_K)
+    inside = (ranks < TOP_K)[:, None] & (columns < WIDTH)[None, :]
+    tl.store(out + own.to(tl.int64)[:, None] * WIDTH + columns[None, :], row[None, :], inside)
 
 
 @triton.jit
-def weighted_sum(
-    y, places, weights, token, columns, TOP_K: tl.constexpr, WIDTH: tl.constexpr, experts=None, scales=None
-):
-    """If they are given, each row's expert has a scale of its own."""
+def weighted_sum(y, places, weights, token, columns, TOP_K: tl.constexpr, WIDTH: tl.constexpr):
     total = tl.zeros(columns.shape, tl.float32)
     for rank in tl.static_range(TOP_K):
         place = tl.load(places + token * TOP_K + rank).to(tl.int64)
         values = tl.load(y + place * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-        weight = tl.load(weights + token * TOP_K + rank)
-        if scales is not None:
-            weight *= tl.load(scales + tl.load(experts + place))
-        total += weight * values
+        total += tl.load(weights + token * TOP_K + rank) * values
     return total
 
 

@@ -32,8 +32,6 @@ def combine_normed(
     y,
     places,
     weights,
-    row_experts,
-    expert_scales,
     shared,
     shared_norm,
     routed_norm,
@@ -53,6 +51,6 @@ def combine_normed(
     sum_weights = tl.load(sum_norm + columns, inside, 0.0)
     chain()
     values, residual = tl.load(shared + own, inside, 0.0).to(tl.float32), tl.load(hidden + own, inside).to(tl.float32)
-    routed = weighted_sum(y, places, weights, token, columns, TOP_K, WIDTH, row_experts, expert_scales)
+    routed = weighted_sum(y, places, weights, token, columns, TOP_K, WIDTH)
     both = normed(values, shared_weights, eps, WIDTH) + normed(routed, routed_weights, eps, WIDTH)
     tl.store(hidden + own, (residual + normed(both, sum_weights, eps, WIDTH)) * scale, inside)

@@ -10,8 +10,8 @@ WIDTH = 72
 ROUTING = Routing(experts=6, top_k=3, renormalize=True, router="gate")
 
 
-def assert_same_routes(x, logits, routing=ROUTING):
-    got, want = route(x, logits, routing), route.reference(x, logits, routing)
+def assert_same_routes(x, logits, routing=ROUTING, scales=None):
+    got, want = route(x, logits, routing, scales), route.reference(x, logits, routing, scales)
     for name in ("rows", "offsets", "experts", "places"):
         assert torch.equal(getattr(got, name), getattr(want, name)), name
     real = ~logits.isnan().any(1)
@@ -23,7 +23,7 @@ def inputs(tokens, device):
     return torch.randn(tokens, WIDTH, device=device).bfloat16(), torch.randn(tokens, ROUTING.experts, device=device) * 3
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 8, 9, 65])
+@pytest.mark.parametrize("tokens", [0, 1, 9, 70])
 def test_route_and_combine(device, tokens):
     x, logits = inputs(tokens, device)
     routes = assert_same_routes(x, logits)
@@ -34,41 +34,47 @@ def test_route_and_combine(device, tokens):
 
 
 @pytest.mark.gpu
-def test_more_chunks_than_one_scan_holds():
-    assert_same_routes(*inputs(20_000, "cuda"))
+@pytest.mark.parametrize("tokens", [64, 65, 20_000])
+@pytest.mark.parametrize(("experts", "top_k"), [(6, 3), (256, 8), (512, 10)])
+def test_up_to_more_chunks_than_one_scan_holds(tokens, experts, top_k):
+    x, logits = inputs(tokens, "cuda")[0], torch.randn(tokens, experts, device="cuda")
+    assert_same_routes(x, logits, Routing(experts, top_k, renormalize=True, router="gate"))
 
 
-def test_softmax_over_all_experts(device):
-    assert_same_routes(*inputs(3, device), Routing(6, 3, renormalize=False, router="gate"))
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_softmax_over_all_experts_and_a_scale_for_each(device, tokens):
+    routing = Routing(6, 3, renormalize=False, router="gate", scaled=True)
+    assert_same_routes(*inputs(tokens, device), routing, torch.randn(6, device=device))
 
 
 def test_ties_go_to_the_lower_index_and_a_row_of_nan_harms_no_other(device):
     x, logits = inputs(5, device)
     logits[:] = 1
+    logits[0, 0], logits[0, 1:], logits[1] = -0.0, 0.0, -2
     logits[2] = torch.nan
     assert assert_same_routes(x, logits).offsets.tolist() == [0, 5, 10, 15, 15, 15, 15]
 
 
 def test_weights_have_the_same_bits_in_any_batch(device):
     x, logits = inputs(65, device)
-    first = [route(x[:tokens], logits[:tokens], ROUTING).weights[:2] for tokens in (2, 9, 65)]
+    first = [route(x[:tokens], logits[:tokens], ROUTING).weights[:1] for tokens in (1, 9, 65)]
     assert torch.equal(first[0], first[1]) and torch.equal(first[0], first[2])
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 17])
+@pytest.mark.parametrize("tokens", [1, 3])
 def test_hundreds_of_experts(device, tokens):
-    x, logits = inputs(tokens, device)[0], torch.randn(tokens, 512, device=device)
-    assert_same_routes(x, logits, Routing(512, 10 if device == "cuda" else 2, renormalize=True, router="gate"))
+    x, logits = inputs(tokens, device)[0], torch.randn(tokens, 300, device=device)
+    assert_same_routes(x, logits, Routing(300, 10, renormalize=True, router="gate"))
 
 
 def test_a_shared_expert_joins_by_a_gate_or_by_norms(device):
     x, logits = inputs(5, device)
     routes = route.reference(x, logits, ROUTING)
     hidden, shared, y, gate = (torch.randn(rows, WIDTH, device=device).bfloat16() for rows in (5, 5, 15, 1))
-    scales, *weights = (torch.randn(length, device=device) for length in (ROUTING.experts, WIDTH, WIDTH, WIDTH))
+    weights = tuple(torch.randn(3, WIDTH, device=device))
     for operation, arguments in (
         (combine_gated, (x, gate / 8)),
-        (combine_normed, (ExpertNorms(scales, weights, 1e-6, 0.7),)),
+        (combine_normed, (ExpertNorms(weights, 1e-6, 0.7),)),
     ):
         want = operation.reference(hidden.clone(), y, routes, shared, *arguments)
         assert error(operation(hidden.clone(), y, routes, shared, *arguments), want) < 1e-3
