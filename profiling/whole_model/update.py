@@ -25,12 +25,12 @@ def run(args: Namespace) -> None:
     subject = replace(subject, options=replace(subject.options, quantize=None if format == "bf16" else format))
     source = subject.checkpoint.tensors.source
     tensors = {name: source.read(name, device) for name in source.headers}  # the trainer's
-    others = _memory(device)
+    trainers, _ = _memory(device)
 
     def timed(label: str, call: Callable[[], object]) -> None:
         began = perf_counter()
         call()
-        seconds, (torchs, card) = perf_counter() - began, (a - b for a, b in zip(_memory(device), others, strict=True))
+        seconds, (torchs, card) = perf_counter() - began, (held - trainers for held in _memory(device))
         print(f"{label:16} {seconds:7.3f} {torchs:9.3f} {card:9.3f}", flush=True)
 
     with subject.load(device, gpu_memory_utilization=0.5) as llm:
@@ -41,7 +41,9 @@ def run(args: Namespace) -> None:
             if llm.generate(PROMPT, PARAMS) != expected:
                 raise WrongResult("The same weights gave other tokens or logprobs than at first.")
 
-        print(f"{llm.name} in {llm.formats}\n{'':16} seconds  then GiB: torch's, and the card's")
+        print(f"{llm.name} in {llm.formats}. Beside the trainer's tensors, the GiB that are held after each call:")
+        print("by torch; and on the whole card, with CUDA's context and any other process.")
+        print(f"{'':16} seconds     torch      card")
         for _ in range(REPEATS):
             timed("update_weights", lambda: llm.update_weights(iter(tensors.items())))
         timed("generate", generate)
