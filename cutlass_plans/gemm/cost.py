@@ -13,7 +13,7 @@ from .tiles import Tile
 
 FITTED = Path(__file__).with_name("costs.json")  # to an H100
 
-_CLOCKS_PER_US = 1750
+_CLOCKS_PER_US, _MEMORY_BYTES_PER_US = 1750, 3.1e6
 # A cluster of more than two blocks must lie within one GPC. These are an H100's, and 8 multiprocessors are in none.
 _GPCS, _OF_MULTIPROCESSORS = (18, 18, 16, 16, 16, 16, 16, 8), 132
 
@@ -22,13 +22,15 @@ class TileCost(NamedTuple):
     k_block: float  # clocks for each K block
     rest: float  # clocks to fill the pipeline and for the epilogue
     shared: float  # a block's time beside a second one on its multiprocessor, over its time alone
+    launch_us: float  # that no overlap with the previous kernel hides
+    memory: float  # the time that it takes to read a byte from memory, over that at the card's full bandwidth
 
 
 @dataclass(frozen=True)
 class Costs:
     tiles: dict[str, TileCost]  # by `tile_key`
-    launch_us: float
     crowding: float  # a grid that starts beside the previous kernel puts some blocks in twos, though all could be alone
+    crowding_after_gemm: float  # more so if that kernel fills the card, and frees it one multiprocessor at a time
     tail: float  # the time of a nearly empty last wave, over that of a full one
     join: float  # clocks to add a cluster's partial sums: a constant,
     join_per_block: float  # some for each of its blocks,
@@ -37,7 +39,6 @@ class Costs:
     fixup_per_block: float  # some for each block that leaves sums,
     fixup_per_output: float  # and some for each of those sums
     find_expert: float  # clocks for a tile, and for each 32 experts
-    memory_bytes_per_us: float
     l2_bytes_per_us: float
     blend: float  # the norm that joins the times to multiply and to read, which overlap, but not fully
 
@@ -57,7 +58,7 @@ class Costs:
         if fitted := self.tiles.get(tile_key(tile, encoding)):
             return fitted
         k_block = tile.rows / 64 * (55 + 1.8 * tile.tokens) * (1 if tile.wgmma else 1.4)
-        return TileCost(k_block, 500 + 0.17 * tile.rows * tile.tokens, 2.1)
+        return TileCost(k_block, 500 + 0.17 * tile.rows * tile.tokens, 2.1, 1.7, 1.0)
 
     def microseconds(
         self, spec: Spec, multiprocessors: int, tile: Tile, split_k_blocks: int, split: int, stream_k: int = 0
@@ -78,25 +79,30 @@ class Costs:
             clocks = count / stream_k * mainloop + math.ceil(count / stream_k) * rest + fixup
         else:
             join = self.join + self.join_per_block * split + self.join_per_output * outputs if split > 1 else 0
-            clocks = self._waves(count / _clusters(multiprocessors, tile.blocks, split), tile, cost) * (
-                mainloop + rest + join
-            )
+            crowding = self.crowding_after_gemm if follows_a_full_card(spec) else self.crowding
+            waves = self._waves(count / _clusters(multiprocessors, tile.blocks, split), tile, cost, crowding)
+            clocks = waves * (mainloop + rest + join)
         row_bytes = form.in_features * form.encoding.bytes_per_weight
         tile_bytes = tile.rows * row_bytes + 2 * form.in_features * min(tile.tokens, spec.tokens) / tile.pair
         times = (
             clocks / _CLOCKS_PER_US,
-            weights * form.rows * row_bytes / self.memory_bytes_per_us,
+            weights * form.rows * row_bytes * cost.memory / _MEMORY_BYTES_PER_US,
             count * tile_bytes / self.l2_bytes_per_us,
         )
-        return self.launch_us + math.pow(sum(time**self.blend for time in times), 1 / self.blend)
+        return cost.launch_us + math.pow(sum(time**self.blend for time in times), 1 / self.blend)
 
-    def _waves(self, fillings: float, tile: Tile, cost: TileCost) -> float:
+    def _waves(self, fillings: float, tile: Tile, cost: TileCost, crowding: float) -> float:
         """The time of a grid that fills the card so many times, over that of one block which is alone."""
         full = math.ceil(fillings) - 1
         last = fillings - full
         if tile.blocks == 1:
             return full + self.tail + (1 - self.tail) * last
-        return cost.shared * full + 1 + (cost.shared - 1) * (1 if last > 0.5 else self.crowding * last)
+        return cost.shared * full + 1 + (cost.shared - 1) * (1 if last > 0.5 else min(crowding * last, 1))
+
+
+def follows_a_full_card(spec: Spec) -> bool:
+    """In a model such a GEMM follows attention or another GEMM, and any other follows a norm."""
+    return spec.accumulate or spec.settled
 
 
 @cache
@@ -107,6 +113,7 @@ def _clusters(multiprocessors: int, blocks: int, size: int) -> float:
     return max(sum(gpc * blocks // size for gpc in _GPCS) * multiprocessors / _OF_MULTIPROCESSORS, 1)
 
 
+@cache
 def tile_key(tile: Tile, encoding: Encoding) -> str:
     """The quantized formats take nearly the same time, and share their constants."""
     return f"{'bf16' if encoding.format == 'bf16' else 'quantized'} {tile.name}"

@@ -17,9 +17,10 @@ from cutlass_plans.weights import Encoding, Form
 from mirgemm.profiling.errors import ProfilingError
 
 _GLOBALS = [field.name for field in fields(Costs) if field.name != "tiles"]
-_ROUNDS = 12
+_ROUNDS = 10
 _ABSOLUTE = 0.15  # the weight of a case's common error. Selection needs only the ratios between its tiles.
 _PRIOR = 0.02  # the weight that holds a constant which the times say little about to its present value
+_EMPHASIS = 2  # each round, a case's weight grows by this power of its regret
 _OUTLIER = 0.03  # a larger relative error counts as linear, not squared
 
 
@@ -63,7 +64,7 @@ def read_cases(paths: Iterable[Path]) -> Iterator[Case]:
 def _case(line: dict[str, Any]) -> Case:
     format, in_features, out_features, gated, experts = line["form"]
     form = Form(Encoding(format), in_features, out_features, Gate.SILU if gated else None, experts)
-    spec = Spec(line["tokens"], form, torch.float32 if line["fp32"] else torch.bfloat16)
+    spec = Spec(line["tokens"], form, torch.float32 if line["fp32"] else torch.bfloat16, line["after_gemm"])
     card = Card(multiprocessors=line["multiprocessors"])
     timed = {
         (choice.tile, choice.segment_steps, choice.split, choice.stream_k): line["us"][str(choice)]
@@ -85,8 +86,8 @@ def fit(cases: Sequence[Case], start: Costs) -> Costs:
         [*(getattr(start, name) for name in _GLOBALS), *(value for cost in tiles.values() for value in cost)]
     )
 
-    def costs_of(logs: NDArray[np.float64]) -> Costs:
-        values = np.exp(logs).round(8).tolist()
+    def costs_of(logs: NDArray[np.float64], digits: int = 12) -> Costs:
+        values = [float(f"{value:.{digits}g}") for value in np.exp(logs)]
         own = {key: TileCost(*values[len(_GLOBALS) + width * place :][:width]) for key, place in places.items()}
         return Costs(start.tiles | own, *values[: len(_GLOBALS)])
 
@@ -112,8 +113,10 @@ def fit(cases: Sequence[Case], start: Costs) -> Costs:
     logs = first
     for _ in range(_ROUNDS):
         at = errors(logs)
+        for case, own, weights in zip(cases, np.split(at, ends), np.split(nearness, ends), strict=True):
+            weights *= min(case.us[(own + np.log(case.us)).argmin()] / case.us.min(), 1.15) ** _EMPHASIS
         residuals, jacobian = centred(at), centred(slopes(logs, at))
         weighted = jacobian.T * (nearness / np.maximum(np.abs(residuals) / _OUTLIER, 1))
         normal = weighted @ jacobian + _PRIOR * np.eye(len(logs))
         logs = logs - np.linalg.solve(normal, weighted @ residuals + _PRIOR * (logs - first)).clip(-0.3, 0.3) * 0.7
-    return costs_of(np.log([float(f"{value:.4g}") for value in np.exp(logs)]))
+    return costs_of(logs, 4)

@@ -29,6 +29,7 @@ DENSE = {
     "qwen3.6-27b": Dimensions(5120, ((14336, 6144), (16384, 6144)), 17408),
     "gemma-4-31b": Dimensions(5376, ((16384, 8192), (18432, 16384)), 21504),
     "qwen3-32b": Dimensions(5120, ((10240, 8192),), 25600),
+    "qwen3.6-35b-a3b": Dimensions(2048, ((9216, 4096), (12288, 4096)), 512),  # with its shared expert
 }
 
 # The hidden size, an expert's width, the experts, and how many of them a token takes.
@@ -36,10 +37,12 @@ EXPERTS = {
     "gpt-oss-20b": (2880, 2880, 32, 4),
     "qwen3-30b-a3b": (2048, 768, 128, 8),
     "gemma-4-26b-a4b": (2816, 704, 128, 8),
+    "qwen3.6-35b-a3b": (2048, 512, 256, 8),
 }
+HIDDEN_SIZES = {model.hidden for model in DENSE.values()} | {hidden for hidden, *_ in EXPERTS.values()}
 
-# What stays in BF16 in a quantized model: gpt-oss's attention and router, and the heads of Llama 3.1 and gpt-oss.
-UNQUANTIZED = (Shape(5120, 2880), Shape(2880, 4096), Shape(32, 2880))
+# What stays in BF16 in a quantized model: gpt-oss's attention, routers, DeltaNet's gates, and heads.
+UNQUANTIZED = (Shape(5120, 2880), Shape(2880, 4096), Shape(32, 2880), Shape(256, 2048), Shape(96, 5120))
 HEADS = (Shape(128256, 4096), Shape(201088, 2880))
 
 

@@ -4,14 +4,14 @@ import json
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from itertools import cycle
 
 import torch
 
-from cutlass_plans import Card, Gate, Spec, candidates, matmul
-from cutlass_plans.gemm import Tile, build_plan, gemm_kernels, try_gemms
+from cutlass_plans import Card, Gate, Spec, candidates, make_plan, matmul
+from cutlass_plans.gemm import Tile, build_plan, follows_a_full_card, gemm_kernels, try_gemms
 from cutlass_plans.runtime.launch import preload
 from cutlass_plans.weights import Encoding, Form, random_packed
 from mirgemm.model.kernels.inputs import prepare
@@ -23,30 +23,8 @@ from mirgemm.profiling.timing import Call, Replay
 
 # Each shape takes all of the first and every other one of the second. The benchmarks' odd counts stay unseen.
 ALWAYS = (1, 8, 16, 64)
-ALTERNATING = (
-    24,
-    32,
-    48,
-    56,
-    80,
-    96,
-    112,
-    128,
-    160,
-    192,
-    224,
-    256,
-    320,
-    384,
-    448,
-    512,
-    640,
-    768,
-    1024,
-    1280,
-    1536,
-    2048,
-)
+ALTERNATING = (24, 32, 48, 56, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 1024, 1280, 1536,
+               2048)  # fmt: skip
 _PREFILL = 8192
 _DECODE_TOKENS = 64  # up to here it matters which kernel came before, since PDL overlaps the two
 _GRAPH_US, _REPLAYS = 500, 3
@@ -68,7 +46,8 @@ def run(args: Namespace) -> None:
                 form = spec.form
                 case = form.encoding.format, form.in_features, form.out_features, bool(form.gate), form.experts
                 line = {"form": case, "tokens": spec.tokens, "fp32": spec.out_dtype == torch.float32, "us": us}
-                print(json.dumps(line | {"multiprocessors": card.multiprocessors}), file=file, flush=True)
+                line |= {"after_gemm": follows_a_full_card(spec), "multiprocessors": card.multiprocessors}
+                print(json.dumps(line), file=file, flush=True)
             print(f"{done} of {len(forms)}: {specs[0]}", file=sys.stderr, flush=True)
 
 
@@ -82,10 +61,18 @@ def published_specs() -> Iterator[list[Spec]]:
     for shape in published.HEADS:
         yield [Spec(tokens, Form(bf16, shape.k, shape.n), torch.float32) for tokens in (*ALWAYS, 32, 128, 256)]
     for shape in *published.UNQUANTIZED, *llama:
-        yield [Spec(tokens, Form(bf16, shape.k, shape.n)) for tokens in (*ALWAYS, *ALTERNATING, _PREFILL)]
+        yield _dense_specs(Form(bf16, shape.k, shape.n), (*ALTERNATING, _PREFILL))
     for shape in dict.fromkeys(shape for model in published.DENSE.values() for shape in model.shapes):
         counts = (*ALTERNATING, _PREFILL) if shape in llama else next(halves)
-        yield [Spec(tokens, Form(nvfp4, shape.k, shape.n)) for tokens in (*ALWAYS, *counts)]
+        yield _dense_specs(Form(nvfp4, shape.k, shape.n), counts)
+
+
+def _dense_specs(form: Form, counts: Sequence[int]) -> list[Spec]:
+    """A projection back to the hidden size is also timed as a model runs it: it adds to the residual."""
+    adds = form.out_features in published.HIDDEN_SIZES
+    return [Spec(tokens, form) for tokens in (*ALWAYS, *counts)] + [
+        Spec(tokens, form, accumulate=True) for tokens in (*ALWAYS, 32) if adds
+    ]
 
 
 def _timings(
@@ -99,19 +86,40 @@ def _timings(
         routings = [_random_offsets(spec, device) for _ in range(8)] if form.experts else [None]
         expected = matmul(x, copies[0], out_dtype=spec.out_dtype, offsets=routings[0]).float()
         out, choices, us = torch.empty_like(expected, dtype=spec.out_dtype), candidates(spec, card), {}
+        filler = _filler(spec.tokens, device) if follows_a_full_card(spec) and spec.tokens <= _DECODE_TOKENS else None
+        filler_us = Replay([filler] * 24, device, 1).median_us(_REPLAYS) if filler else 0
         for choice in choices:
             if isinstance(choice.tile, Tile) and choice.microseconds <= within * choices[0].microseconds:
                 plan = build_plan(spec, choice, device.index)
                 execute = partial(plan.execute, workspace=x.new_empty(plan.workspace_bytes, dtype=torch.uint8))
-                check(execute(x, copies[0], out.fill_(torch.nan), routings[0]), expected)
+                check(execute(x, copies[0], out.fill_(0 if spec.accumulate else torch.nan), routings[0]), expected)
                 count = max(2, math.ceil(min(_GRAPH_US / choices[0].microseconds, 24) / 2) * 2)
                 calls: list[Call] = []
                 for turn, weight, offsets in zip(range(count), cycle(copies), cycle(routings), strict=False):
-                    if spec.tokens <= _DECODE_TOKENS and turn % 2:  # in a model, half of the GEMMs follow a norm
+                    if filler:
+                        calls.append(filler)
+                    elif spec.tokens <= _DECODE_TOKENS and turn % 2:  # the others are as in a chain of GEMMs
                         calls.append(partial(prepare, hidden, norm))
                     calls.append(partial(execute, x, weight, out, offsets))
-                us[str(choice)] = round(Replay(calls, device, 1).median_us(_REPLAYS) * len(calls) / count, 2)
+                us[str(choice)] = round(
+                    Replay(calls, device, 1).median_us(_REPLAYS) * len(calls) / count - filler_us, 2
+                )
         yield spec, us
+
+
+@cache
+def _filler(tokens: int, device: torch.device) -> Call:
+    """A short GEMM whose blocks fill the card in twos, as those of gate and up do."""
+    card = Card.of(device)
+    tile = next(
+        each for each in (Tile(112, 8, 4), Tile(128, 16, 4), Tile(128, 64, 2, wgmma=True)) if tokens <= each.tokens
+    )
+    spec = Spec(tokens, Form(Encoding("nvfp4"), 1024, 2 * card.multiprocessors * tile.rows))
+    plan = make_plan(
+        spec, device, next(each for each in candidates(spec, card) if (each.tile, each.split) == (tile, 1))
+    )
+    x = random_input(tokens, spec.form.in_features, device)
+    return partial(plan.execute, x, random_packed(spec.form, device), x.new_empty(tokens, spec.form.out_features))
 
 
 def _random_offsets(spec: Spec, device: torch.device) -> torch.Tensor:

@@ -24,7 +24,8 @@ def test_the_fit_finds_a_card_on_which_other_tiles_win(profile, tmp_path):
             for each in candidates(spec, Card())[:12]
         }
         form = ["nvfp4", k, n, False, 0]
-        lines.append(json.dumps({"form": form, "tokens": tokens, "fp32": False, "us": us, "multiprocessors": 132}))
+        line = {"form": form, "tokens": tokens, "fp32": False, "after_gemm": False, "multiprocessors": 132}
+        lines.append(json.dumps(line | {"us": us}))
     (timings := tmp_path / "timings.jsonl").write_text("\r\n\r\n".join(lines), "utf-8-sig")
 
     status, output, _ = profile("fit", timings, "--out", tmp_path / "costs.json")
