@@ -28,7 +28,7 @@ struct Config {
     using ElementA = ${element_a};
     using ElementB = ${element_b};
     using ElementC = ${element_c};
-    static constexpr int M = ${m}, N = ${n}, K = ${k};
+    using Atom = cute::${atom};
   };
   static constexpr int ${constants};
 };
@@ -69,10 +69,23 @@ class MixedInputGemmOperation(GemmOperation):
         return self.name
 
 
+def _atom(instruction: cutlass.MathInstruction, a_in_shared_memory: bool) -> str:
+    """CuTe's name for the instruction. Both operands have K as their inner axis."""
+    shape = "x".join(map(str, instruction.instruction_shape))
+    a, b, c = (
+        cutlass.DataTypeNames[each].upper()
+        for each in (instruction.element_a, instruction.element_b, instruction.element_accumulator)
+    )
+    if instruction.instruction_shape[0] != _WGMMA_ROWS:
+        return f"SM80_{shape}_{c}{a}{b}{c}_TN"
+    major = "cute::SM90::GMMA::Major::K"
+    return f"SM90::GMMA::MMA_{shape}_{c}{a}{b}_{'SS' if a_in_shared_memory else 'RS'}<{major}, {major}>"
+
+
 def emit(operation: MixedInputGemmOperation) -> str:
     description, tile = operation.tile_description, operation.tile
     instruction = description.math_instruction
-    (rows, tokens, depth), (m, n, k) = description.threadblock_shape, instruction.instruction_shape
+    (rows, tokens, depth), (m, n, _) = description.threadblock_shape, instruction.instruction_shape
     row_warps, _, k_groups = description.warp_count
     constants = {
         "ROW_WARPS": row_warps,
@@ -100,9 +113,7 @@ def emit(operation: MixedInputGemmOperation) -> str:
         "element_a": DataTypeTag[instruction.element_a],
         "element_b": DataTypeTag[instruction.element_b],
         "element_c": DataTypeTag[instruction.element_accumulator],
-        "m": m,
-        "n": n,
-        "k": k,
+        "atom": _atom(instruction, operation.A.element == instruction.element_a),
         "policy": operation.encoding.policy,
         "constants": ", ".join(f"{name} = {value}" for name, value in constants.items()),
         "shared_bytes": tile.shared_bytes(operation.encoding, description.stages),

@@ -8,12 +8,6 @@
 
 namespace mirgemm {
 
-// CuTe's atom for the emitted instruction. Another shape or type needs its own entry.
-template <int M, int N, int K, class A, class B, class C>
-struct MmaAtom;
-template <>
-struct MmaAtom<16, 8, 16, cutlass::bfloat16_t, cutlass::bfloat16_t, float> : cute::SM80_16x8x16_F32BF16BF16F32_TN {};
-
 // Four 8x8 matrices of a swizzled tile. Each lane names one row of one of them.
 __device__ inline void load_matrices(const char* tile, uint32_t row, int chunk, uint32_t (&to)[4]) {
   const auto& source = *reinterpret_cast<const cute::uint128_t*>(tile + row * K_BLOCK_BYTES + (chunk ^ row % 8) * 16);
@@ -23,8 +17,7 @@ __device__ inline void load_matrices(const char* tile, uint32_t row, int chunk, 
 // Adds the next `stages` stages of the pipeline to the sums.
 template <class T>
 __device__ void multiply(Pipeline<T>& pipeline, const Role<T>& role, int stages, typename T::Accumulators& sums) {
-  using I = typename T::Instruction;
-  using Atom = MmaAtom<I::M, I::N, I::K, typename I::ElementA, typename I::ElementB, typename I::ElementC>;
+  using Atom = typename T::Instruction::Atom;
   const int lane = T::lane();
 #pragma unroll 1
   for (; stages > 0; --stages, pipeline.advance()) {

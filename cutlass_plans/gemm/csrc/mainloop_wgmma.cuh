@@ -1,9 +1,7 @@
 // The mainloop on `wgmma`, for larger M. While half a K block is multiplied, the next half is dequantized.
 #pragma once
 
-#include <cute/layout.hpp>  // mma_sm90.hpp needs it, and does not include it
-
-#include <cute/arch/mma_sm90.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>  // not mma_sm90.hpp, whose sparse atoms take seconds to compile
 #include <utility>
 
 #include "pipeline.cuh"
@@ -16,24 +14,16 @@ __device__ inline uint64_t describe(const char* tile) {
   return cute::cast_smem_ptr_to_uint(tile) % (1 << 18) / 16 | 1ull << 16 | 1024ull / 16 << 32 | 1ull << 62;
 }
 
-// CuTe's atoms for the emitted instruction, with A in registers (dequantized) or in shared memory (BF16).
-template <class I>
-struct WgmmaAtoms {
-  using A = typename I::ElementA;
-  using B = typename I::ElementB;
-  using C = typename I::ElementC;
-  using Shape = cute::Shape<cute::Int<I::M>, cute::Int<I::N>, cute::Int<I::K>>;
+// CuTe's atom for the emitted instruction, with A in registers (dequantized) or in shared memory (BF16).
+template <class Atom, size_t... J>
+__device__ void wgmma(const Fragment& a, uint64_t b, float* d, std::index_sequence<J...>) {
+  Atom::fma(a[0], a[1], a[2], a[3], b, d[J]...);
+}
 
-  template <size_t... J>
-  __device__ static void fma(const Fragment& a, uint64_t b, C* d, std::index_sequence<J...>) {
-    decltype(cute::SM90::GMMA::rs_op_selector<A, B, C, Shape>())::fma(a[0], a[1], a[2], a[3], b, d[J]...);
-  }
-
-  template <size_t... J>
-  __device__ static void fma(uint64_t a, uint64_t b, C* d, std::index_sequence<J...>) {
-    decltype(cute::SM90::GMMA::ss_op_selector<A, B, C, Shape>())::fma(a, b, d[J]...);
-  }
-};
+template <class Atom, size_t... J>
+__device__ void wgmma(uint64_t a, uint64_t b, float* d, std::index_sequence<J...>) {
+  Atom::fma(a, b, d[J]...);
+}
 
 // Keeps the compiler from moving ordinary uses of the sums in among the asynchronous ones.
 template <class T>
@@ -82,8 +72,8 @@ __device__ void multiply(Pipeline<T>& pipeline, const Role<T>& role, int stages,
         for (int j = 0; j < SLICES; ++j)
 #pragma unroll
           for (int m = 0; m < T::WARP_TILES; ++m)
-            WgmmaAtoms<typename T::Instruction>::fma(a[j][m], x + 2 * (first + j), sums[m],
-                                                     std::make_index_sequence<T::TOKENS / 2>());
+            wgmma<typename T::Instruction::Atom>(a[j][m], x + 2 * (first + j), sums[m],
+                                                 std::make_index_sequence<T::TOKENS / 2>());
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
         // The previous stage's last batch has now finished, and so have the loads that fed it, so no fence is needed.

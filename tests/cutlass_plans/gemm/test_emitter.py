@@ -14,6 +14,7 @@ from cutlass_plans.weights import Encoding
         ("instruction", "element_a", DataType.f16, "ElementA = cutlass::half_t"),
         ("instruction", "element_accumulator", DataType.f16, "ElementC = cutlass::half_t"),
         ("instruction", "instruction_shape", [16, 8, 16], "mainloop_mma.cuh"),
+        ("instruction", "instruction_shape", [64, 32, 16], "MMA_64x32x16_F32BF16BF16_RS"),
         ("description", "stages", 2, "STAGES = 2"),
         ("operation", "arch", 100, "__CUDA_ARCH__ == 1000"),
     ],
