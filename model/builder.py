@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from cutlass_plans.runtime import Kernel
 from cutlass_plans.weights import Gate
 
 from .architectures import AttentionDescription, DeltaNetDescription, FeedForwardDescription, Routing, parts
@@ -13,6 +14,7 @@ from .kernels.delta_net import delta_net_kernels
 from .kernels.delta_reference import DeltaHeads
 from .kernels.heads import Heads
 from .kernels.inputs import input_kernel
+from .kernels.router import router_kernels
 from .kernels.routing import combine_kernels, routing_kernels
 from .kernels.rows import Norm, add_normed_kernels, embed_kernels, multiply_by_gate_kernels, soft_cap_kernels
 from .kernels.shared_expert import ExpertNorms, shared_expert_kernels
@@ -84,6 +86,7 @@ class Builder:
         taps = taps.view(-1, description.taps).T.contiguous()
         heads = DeltaHeads(description, taps, log_rates.exp(), dt_biases, head_norm)
         source.needs(lambda arch: delta_net_kernels(description, arch, self._deterministic))
+        source.needs(self._router_kernels)
         norm, inputs = self._norm(vectors["attention_norm"]), source.projection(names.groups["qkv"], norm=True)
         return DeltaNet(norm, inputs, heads, self._residual(names, "out", "attention_output_norm"), self._deterministic)
 
@@ -113,10 +116,14 @@ class Builder:
         source, groups = self._source, names.groups
         source.needs(lambda arch: [input_kernel(self._hidden, arch, norm=True)])
         source.needs(lambda arch: routing_kernels(routing, self._hidden, arch))
+        source.needs(self._router_kernels)
         router = source.projection(groups["router"])
         gate_up = source.projection(groups["expert_gate_up"], gate, top_k=routing.top_k)
         scales = source.vector(names.vectors["expert_scales"]) if routing.scaled else None
         return Routed(routing, router, gate_up, source.projection(groups["expert_down"], top_k=routing.top_k), scales)
+
+    def _router_kernels(self, arch: str) -> list[Kernel]:
+        return [] if self._deterministic else router_kernels(self._hidden, arch)
 
     def _per_layer_table(self) -> PerLayerTable | None:
         if not (own := self._description.per_layer_embeddings):

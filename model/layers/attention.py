@@ -39,6 +39,9 @@ class DeltaNet:
     deterministic: bool
 
     def __call__(self, hidden: Tensor, context: Context) -> Tensor:
-        parts = self.inputs.each(hidden, self.norm)
+        if self.inputs.fuses_norm(hidden):  # b and a are in BF16, beside quantized weights
+            _, parts = self.inputs.each_with_input(hidden, self.norm, hidden.dtype)
+        else:
+            parts = self.inputs.each(hidden, self.norm)
         qkv, z, b, a = (parts[0], parts[0], parts[1], parts[1]) if self.heads.description.interleaved else parts
         return self.out(hidden, delta_net(qkv, z, b, a, self.heads, context, self.deterministic))

@@ -34,9 +34,14 @@ class Routed:
     down: Projection
     scales: Tensor | None = None
 
-    def __call__(self, x: Tensor, router_input: Tensor) -> tuple[Tensor, Routes]:
+    def scored(self, hidden: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """`norm(hidden)`, and the router's logits for it."""
+        x, (logits,) = self.router.each_with_input(hidden, norm, torch.float32)
+        return x, logits
+
+    def __call__(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Routes]:
         """A row for each token and each of its experts, and where they are."""
-        routes = route(x, self.router(router_input, dtype=torch.float32), self.routing, self.scales)
+        routes = route(x, logits, self.routing, self.scales)
         return self.down(self.gate_up(routes.rows, routes=routes), routes=routes._replace(settled=True)), routes
 
 
@@ -46,8 +51,7 @@ class Experts:
     routed: Routed
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        x = prepare(hidden, self.norm)
-        return combine(hidden, *self.routed(x, x))
+        return combine(hidden, *self.routed(*self.routed.scored(hidden, self.norm)))
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,9 @@ class GatedSharedExperts:
     routed: Routed
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        x = prepare(hidden, self.norm)
+        x, logits = self.routed.scored(hidden, self.norm)
         shared = self.down(self.gate_up(x))
-        return combine_gated(hidden, *self.routed(x, x), shared, x, self.gate)
+        return combine_gated(hidden, *self.routed(x, logits), shared, x, self.gate)
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,8 @@ class NormedSharedExperts:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         shared = self.down(self.gate_up(hidden, self.norm))
-        y, routes = self.routed(prepare(hidden, self.routed_norm), prepare(hidden, self.router_norm))
+        _, logits = self.routed.scored(hidden, self.router_norm)
+        y, routes = self.routed(prepare(hidden, self.routed_norm), logits)
         return combine_normed(hidden, y, routes, shared, self.output_norms)
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from cutlass_plans.gemm import Input
 from cutlass_plans.weights import Gate
 
+from ..kernels.inputs import prepare
+from ..kernels.router import norm_and_multiply, suits
 from ..kernels.routing import Routes
 from ..kernels.rows import Norm, activate
 from .gemm import Gemm
@@ -63,6 +65,23 @@ class Projection:
     def each(self, x: Tensor, norm: Norm | None = None, dtype: torch.dtype = torch.bfloat16) -> Sequence[Tensor]:
         """Every weight's result."""
         return split(self.launch(x, norm, dtype), [gemm.shards for gemm in self.gemms], self.widths)
+
+    def each_with_input(self, x: Tensor, norm: Norm, dtype: torch.dtype) -> tuple[Tensor, Sequence[Tensor]]:
+        """`norm(x)`, and every weight's result."""
+        if self.fuses_norm(x):
+            *others, last = self.gemms
+            x, result = norm_and_multiply(x, norm, last.weight.codes, last.weight.bias, dtype)
+            results = [*(gemm.multiply(x, self.deterministic, None, dtype) for gemm in others), result]
+        else:
+            x = prepare(x, norm)
+            results = self.launch(x, None, dtype)
+        return x, split(results, [gemm.shards for gemm in self.gemms], self.widths)
+
+    def fuses_norm(self, x: Tensor) -> bool:
+        """Whether the last GEMM can join the norm's launch. That sums in an order of its own."""
+        last = self.gemms[-1].weight
+        is_plain = last.form.encoding.format == "bf16" and all(gemm.input.is_plain for gemm in self.gemms)
+        return suits(x, last.form.rows) and is_plain and not self.deterministic
 
     def launch(self, x: Tensor, norm: Norm | None, dtype: torch.dtype, routes: Routes | None = None) -> list[Tensor]:
         """Every GEMM's result."""

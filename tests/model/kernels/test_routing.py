@@ -3,7 +3,9 @@ import torch
 from model_support import error
 
 from mirgemm.model.architectures import Routing
+from mirgemm.model.kernels.router import norm_and_multiply
 from mirgemm.model.kernels.routing import combine, route
+from mirgemm.model.kernels.rows import Norm
 from mirgemm.model.kernels.shared_expert import ExpertNorms, combine_gated, combine_normed
 
 WIDTH = 72
@@ -65,6 +67,15 @@ def test_weights_have_the_same_bits_in_any_batch(device):
 def test_hundreds_of_experts(device, tokens):
     x, logits = inputs(tokens, device)[0], torch.randn(tokens, 300, device=device)
     assert_same_routes(x, logits, Routing(300, 10, renormalize=True, router="gate"))
+
+
+@pytest.mark.parametrize(("width", "dtype", "biased"), [(72, torch.float32, True), (5120, torch.bfloat16, False)])
+def test_a_norm_and_a_small_weight_in_one_launch(device, width, dtype, biased):
+    x, weight = (torch.randn(rows, width, device=device).bfloat16() for rows in (3, 11))
+    bias = 9 * torch.randn(11, device=device) if biased else None
+    arguments = x, Norm(torch.randn(width, device=device), 1e-6), weight, bias, dtype
+    for got, want in zip(norm_and_multiply(*arguments), norm_and_multiply.reference(*arguments), strict=True):
+        assert got.dtype == want.dtype and error(got, want) < 2e-3
 
 
 def test_a_shared_expert_joins_by_a_gate_or_by_norms(device):
