@@ -1,5 +1,9 @@
 """Every binary that an `LLM` can reach: what start-up loads, what `precompile` builds, and what `check` looks for."""
 
+import json
+from collections.abc import Mapping
+from typing import Any
+
 from cutlass_plans import Card
 from cutlass_plans.runtime import CudaKernel, Kernel, TritonKernel
 from cutlass_plans.runtime.trial import Failure, put_on_trial
@@ -10,29 +14,38 @@ from mirgemm.engine.kernels.edits import BIAS, MASK, PENALIZE
 from mirgemm.engine.kernels.filters import FIND_CUTOFF
 from mirgemm.engine.kernels.score import RANK
 from mirgemm.engine.kernels.unpack import UNPACK
+from mirgemm.engine.speculation import trial as speculation_trial
+from mirgemm.engine.speculation.spec import SpeculationSpec
 from mirgemm.model import trial as model_trial
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError
 from mirgemm.model.decoder import Decoder
+from mirgemm.model.drafters import Drafter
 from mirgemm.model.kernels.comparison import Mismatch, compared
 from mirgemm.model.loading import Options, resolve
 from mirgemm.model.spec import ModelSpec
+from mirgemm.speculative_config import SpeculativeConfig
 
 
 def engine_kernels(arch: str) -> list[Kernel]:
     return [function.kernel(arch) for function in (UNPACK, BIAS, MASK, PENALIZE, FIND_CUTOFF, SUMMARIZE, PICK, RANK)]
 
 
-def all_kernels(checkpoint: Checkpoint, options: Options, arch: str) -> list[Kernel]:
-    return kernels_of(resolve(checkpoint, options, arch), arch)
+def all_kernels(
+    checkpoint: Checkpoint, options: Options, arch: str, speculative: SpeculativeConfig | None = None
+) -> list[Kernel]:
+    spec = resolve(checkpoint, options, arch)
+    return kernels_of(spec, arch, SpeculationSpec.resolve(speculative, spec) if speculative else None)
 
 
-def kernels_of(spec: ModelSpec, arch: str) -> list[Kernel]:
+def kernels_of(spec: ModelSpec, arch: str, speculation: SpeculationSpec | None = None) -> list[Kernel]:
     if (vocab_size := spec.checkpoint.description.vocab_size) > BLOCK * MOST_BLOCKS:
         raise CheckpointError(f"config.json: vocab_size is {vocab_size}; expected at most {BLOCK * MOST_BLOCKS}")
-    return list(dict.fromkeys([*spec.kernels, *engine_kernels(arch)]))
+    return list(dict.fromkeys([*spec.kernels, *engine_kernels(arch), *(speculation.kernels if speculation else ())]))
 
 
-def try_operations(kernels: list[Kernel], decoder: Decoder) -> None:
+def try_operations(
+    kernels: list[Kernel], decoder: Decoder, speculates: bool = False, drafter: Drafter | None = None
+) -> None:
     """Raises a PlanError if a kernel of the model or the engine is wrong on this GPU. GEMMs have their own trial."""
     ours = [kernel for kernel in kernels if isinstance(kernel, TritonKernel | CudaKernel)]
 
@@ -41,6 +54,8 @@ def try_operations(kernels: list[Kernel], decoder: Decoder) -> None:
             with compared():
                 model_trial.exercise(decoder, Card.of(decoder.device).multiprocessors)
                 engine_trial.exercise(decoder.device)
+                if speculates:
+                    speculation_trial.exercise(decoder, drafter)
         except Mismatch as mismatch:
             operation = mismatch.operation
             suspects: list[Kernel] = [each for each in ours if isinstance(each, TritonKernel) == operation.is_triton]
@@ -50,11 +65,14 @@ def try_operations(kernels: list[Kernel], decoder: Decoder) -> None:
     put_on_trial(ours, decoder.device.index, check)
 
 
-def precompile_flags(options: Options, revision: str | None = None) -> list[str]:
+def precompile_flags(
+    options: Options, revision: str | None = None, speculative_config: Mapping[str, Any] | None = None
+) -> list[str]:
     """What `mirgemm precompile` must be told to build these binaries, for messages that suggest it."""
     return [
         *(["--revision", revision] if revision else []),
         *(["--quantize", options.quantize] if options.quantize else []),
         *(["--activations", options.activations] if options.activations != "auto" else []),
         *(["--deterministic"] if options.deterministic else []),
+        *(["--speculative-config", json.dumps(dict(speculative_config), default=str)] if speculative_config else []),
     ]

@@ -20,16 +20,19 @@ from mirgemm import spellings
 from mirgemm.answer import Answer
 from mirgemm.binaries import kernels_of, precompile_flags, try_operations
 from mirgemm.devices import choose_device, explaining_memory
-from mirgemm.engine.capacity import Limits, size_capacity
+from mirgemm.engine.capacity import Limits, Reserve, size_capacity
 from mirgemm.engine.core import Core
+from mirgemm.engine.speculation.spec import SpeculationSpec
 from mirgemm.engine.thread import Engine
 from mirgemm.engine.worker import Worker
 from mirgemm.frontend import Frontend
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.choices import checked_choice
+from mirgemm.model.drafters import load_drafter
 from mirgemm.model.loading import Options, load_live, resolve
 from mirgemm.rollouts import Rollouts
 from mirgemm.sampling_params import SamplingParams, is_integer
+from mirgemm.speculative_config import SpeculativeConfig
 from mirgemm.stats import Stats
 from mirgemm.text.chat import Chat
 from mirgemm.text.messages import Conversation
@@ -60,43 +63,53 @@ class Driver:
         seed: int | None = None,
         enforce_eager: bool = False,
         logprobs_mode: str = "raw_logprobs",
+        speculative_config: Mapping[str, Any] | None = None,
         **vllm_arguments: Any,
     ) -> None:
         quantization = vllm_arguments.pop("quantization", None)
         spellings.check_model_arguments(vllm_arguments)
         options = Options(quantize=quantize, activations=activations, deterministic=deterministic)
         limits = Limits(max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_tokens, gpu_memory_utilization)
-        seed = SamplingParams(seed=seed).seed
+        seed, speculative = SamplingParams(seed=seed).seed, SpeculativeConfig.parse(speculative_config)
         processed = checked_choice("logprobs_mode", logprobs_mode, _LOGPROBS_MODES) == "processed_logprobs"
         self.device = choose_device(device)
         arch = device_arch(self.device) if self.device.type == "cuda" else None
         checkpoint = model if isinstance(model, Checkpoint) else Checkpoint.open(model, revision)
         options = replace(options, quantize=spellings.quantize_of(quantization, options.quantize, checkpoint))
         limits.check_fits(checkpoint.description)
-        binaries = partial(using_bundle, plans, checkpoint.name, precompile_flags(options, revision))
+        binaries = partial(
+            using_bundle, plans, checkpoint.name, precompile_flags(options, revision, speculative_config)
+        )
         if arch:
             warn_if_never_run(arch)
 
         with binaries(), _plain_torch(self.device):
             spec = resolve(checkpoint, options, arch)
-            kernels = kernels_of(spec, arch) if arch else []
+            speculation = SpeculationSpec.resolve(speculative, spec) if speculative else None
+            kernels = kernels_of(spec, arch, speculation) if arch else []
             compiled = _start_preloading(kernels, self.device)
             self._frontend = Frontend(checkpoint, seed)
             decoder, weights = load_live(spec, self.device)
+            with explaining_memory(self.device, "the drafter", "Give speculative_config a quantization."):
+                drafter = (
+                    load_drafter(speculation.drafter, decoder.device) if speculation and speculation.drafter else None
+                )
+            self.weight_bytes = decoder.weight_bytes + (speculation.weight_bytes if speculation else 0)
             # The process's peak so far, before the KV cache takes the rest.
             self.peak_loading_bytes = torch.cuda.max_memory_allocated(self.device) if arch else None
             compiled()
-            try_operations(kernels, decoder)
-            groups = decoder.page_groups
-            capacity = size_capacity(limits, decoder.description, groups, decoder.weight_bytes, self.device)
+            try_operations(kernels, decoder, bool(speculation), drafter)
+            groups = decoder.page_groups + (drafter.page_groups if drafter else ())
+            reserve = speculation.reserve if speculation else Reserve()
+            capacity = size_capacity(limits, decoder.description, groups, self.weight_bytes, self.device, reserve)
             with explaining_memory(self.device, "the KV cache", "Lower kv_cache_tokens or gpu_memory_utilization."):
-                worker = Worker(decoder, capacity, use_graphs=not enforce_eager, processed_logprobs=processed)
+                worker = Worker(decoder, capacity, not enforce_eager, processed, drafter)
 
         launching = partial(_launching, self.device, binaries)
-        self._engine = Engine(partial(Core, worker, capacity, enable_prefix_caching, launching))
+        self._engine = Engine(partial(Core, worker, capacity, enable_prefix_caching, launching, speculation))
         self._rollouts = Rollouts(self._engine, decoder, weights, binaries)
         weakref.finalize(self, self._engine.close).atexit = False
-        self.name, self.formats, self.weight_bytes = checkpoint.name, decoder.formats, decoder.weight_bytes
+        self.name, self.formats = checkpoint.name, decoder.formats
         self.max_model_len = self._frontend.context = capacity.context
         self.max_num_seqs = capacity.sequences
         self.bos_token_id, self.eos_token_id = self._frontend.bos_id, self._frontend.eos_id

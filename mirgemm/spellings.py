@@ -28,7 +28,6 @@ _OF_THE_MODEL: dict[str, tuple[object, ...]] = {
     "enable_sleep_mode": _EITHER,  # an LLM can always sleep
     "enable_chunked_prefill": (None, True),
     "enable_lora": (None, False),
-    "speculative_config": (None,),
     "tokenizer": (None,),
     "tokenizer_mode": ("auto",),
     "tokenizer_revision": (None,),

@@ -19,29 +19,33 @@ _VOCABULARY = 32  # the embeddings are cut to so many tokens, since the referenc
 
 def exercise(decoder: Decoder, multiprocessors: int) -> None:
     """Prefill and decode, at the token counts at which attention and routing change their kernels."""
-    per_layer = decoder.per_layer_table
-    decoder = replace(
-        decoder,
-        embedding=decoder.embedding[:_VOCABULARY],
-        per_layer_table=per_layer and replace(per_layer, table=per_layer.table[:_VOCABULARY]),
-    )
+    decoder = with_few_embeddings(decoder)
     if "nvfp4" in decoder.formats:
         round_to_nvfp4(torch.arange(4096.0, device=decoder.device).square().sin().bfloat16().view(8, -1))
     kv_heads = [group.kind.kv_heads for group in decoder.page_groups if isinstance(group.kind, Pages)]
     crowd = 2 * multiprocessors // min(kv_heads, default=multiprocessors) + 1  # so many need no KV splits
     batches = [(0, _LONG)], [(_LONG, _LONG + 1)], [(0, _SHORT)], [(_SHORT, _SHORT + 1), (0, 1)], [(0, 1)] * crowd
-    pages = _empty_pages(decoder, ceil_div(_LONG + 1, PAGE_TOKENS))
+    pages = empty_pages(decoder, ceil_div(_LONG + 1, PAGE_TOKENS))
     for spans in batches:
-        pages = _empty_pages(decoder, crowd) if len(spans) == crowd else pages
+        pages = empty_pages(decoder, crowd) if len(spans) == crowd else pages
         # All layers of a group share one layer's pages. That changes the results, but not the kernels that give them.
         cache = [[own] * group.layers for own, group in zip(pages, decoder.page_groups, strict=True)]
-        hidden = decoder.forward(_batch(decoder, spans), cache)
+        hidden = decoder.forward(batch_for(decoder, spans), cache)
         if len(spans) == 2:
             decoder.logits(hidden)
             decoder.logits(hidden, torch.tensor([1], dtype=torch.int32, device=decoder.device))
 
 
-def _empty_pages(decoder: Decoder, count: int) -> list[Tensor]:
+def with_few_embeddings(decoder: Decoder) -> Decoder:
+    per_layer = decoder.per_layer_table
+    return replace(
+        decoder,
+        embedding=decoder.embedding[:_VOCABULARY],
+        per_layer_table=per_layer and replace(per_layer, table=per_layer.table[:_VOCABULARY]),
+    )
+
+
+def empty_pages(decoder: Decoder, count: int) -> list[Tensor]:
     kinds = [group.kind for group in decoder.page_groups]
     sizes = [(count, round_up(kind.nbytes, 16)) for kind in kinds]
     return [
@@ -50,7 +54,7 @@ def _empty_pages(decoder: Decoder, count: int) -> list[Tensor]:
     ]
 
 
-def _batch(decoder: Decoder, spans: list[tuple[int, int]]) -> Batch:
+def batch_for(decoder: Decoder, spans: list[tuple[int, int]]) -> Batch:
     """Sequence s has the positions from `spans[s][0]` to `spans[s][1]`, and the pages from s on."""
 
     def tensor(values: object) -> Tensor:

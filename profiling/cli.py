@@ -144,6 +144,18 @@ def _parser() -> argparse.ArgumentParser:
     add("--prompt", type=positive_integer, default=3000, metavar="N", help="its tokens (default: 3000)")
     add("--batch", type=positive_integer, default=256, metavar="N", help="the largest (default: 256)")
 
+    speculation = command("speculation", "time rounds, with forced acceptance", _run_of("whole_model.speculation"))
+    add = speculation.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--method", type=str.lower, default="ngram", help="ngram (default), mtp or dflash")
+    add("--drafter", metavar="MODEL", help="for dflash (default: one of 5 layers, with random weights)")
+    add("--quantization", type=str.lower, metavar="FORMAT", help="of the drafter")
+    add("--drafts", type=positive_integer, default=7, metavar="N", help="in a round (default: 7)")
+    add("--accepted", nargs="+", type=positive_integer, metavar="N", help="tokens that a round gives (default: each)")
+    add("--batches", nargs="+", type=positive_integer, default=[1, 8, 64], metavar="N", help="default: 1 8 64")
+    add("--prompt", type=positive_integer, default=512, metavar="N", help="its tokens (default: 512)")
+    add("--steps", type=positive_integer, default=32, metavar="N", help="that are timed (default: 32)")
+
     serve = command("serve", "time chats through `mirgemm serve`, beside the same offline", _run_of("serving.command"))
     add = serve.add_argument
     add("model", metavar="MODEL", help=_MODEL)
@@ -177,9 +189,9 @@ def _parser() -> argparse.ArgumentParser:
     ncu.set_defaults(eager=True)
     nsys.add_argument("--eager", action="store_true", help="decode without a graph, to see layers' and plans' ranges")
 
-    for each in model, startup, company, update, serve, ncu, nsys:
+    for each in model, startup, company, update, speculation, serve, ncu, nsys:
         each.add_argument("--layers", type=positive_integer, metavar="N", help="of a model with random weights")
-    for each in gemm, model, startup, company, update, serve, ncu, nsys:
+    for each in gemm, model, startup, company, update, speculation, serve, ncu, nsys:
         each.add_argument("--deterministic", action="store_true", help="use the kernels of deterministic=True")
         each.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try the command out")
 

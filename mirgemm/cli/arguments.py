@@ -1,6 +1,7 @@
 """Flags that several subcommands share."""
 
 import argparse
+import json
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -25,12 +26,22 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto is fp4 only for a W4A4 checkpoint on Blackwell",
     )
     parser.add_argument("--deterministic", action="store_true", help="give a request the same bits in any batch")
+    parser.add_argument(
+        "--speculative-config", type=json_object, metavar="JSON", help="""draft tokens, such as '{"method": "ngram"}'"""
+    )
 
 
 def model_options(args: argparse.Namespace) -> "Options":
     from mirgemm.model.loading import Options
 
     return Options(quantize=args.quantize, activations=args.activations, deterministic=args.deterministic)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError, RecursionError):
+        raise argparse.ArgumentTypeError(f"expected a JSON object, not {text!r}") from None
 
 
 def positive_integer(text: str) -> int:
@@ -59,7 +70,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 
 def llm_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `LLM`, from the flags of `add_model_arguments` and `add_engine_arguments`."""
-    return given(args, ["revision", "quantize", "activations", "deterministic", *_ENGINE])
+    return given(args, ["revision", "quantize", "activations", "deterministic", "speculative_config", *_ENGINE])
 
 
 def add_optional_flags(

@@ -13,6 +13,7 @@ from mirgemm.cli.arguments import add_model_arguments, model_options
 
 if TYPE_CHECKING:
     from cutlass_plans.runtime import Kernel
+    from mirgemm.engine.speculation.spec import SpeculationSpec
     from mirgemm.model.spec import ModelSpec
 
 _TOKENS = (1, 64, 4096)
@@ -36,8 +37,10 @@ def run(args: argparse.Namespace) -> None:
     from cutlass_plans import PlanError
     from cutlass_plans.runtime import Bundle, check_bundle, parse_arch
     from mirgemm.binaries import kernels_of, precompile_flags
+    from mirgemm.engine.speculation.spec import SpeculationSpec
     from mirgemm.model.checkpoint import Checkpoint
     from mirgemm.model.loading import check_values, resolve
+    from mirgemm.speculative_config import SpeculativeConfig
 
     archs = [parse_arch(args.arch or "sm_90a")]
     if args.plans is not None and not args.arch:
@@ -45,24 +48,29 @@ def run(args: argparse.Namespace) -> None:
             archs = list(Bundle.open(Path(args.plans).expanduser()).archs) or archs
     checkpoint, options = Checkpoint.open(args.model, args.revision, weights=False), model_options(args)
     specs = {arch: resolve(checkpoint, options, arch) for arch in archs}
-    spec, kernels = specs[archs[0]], {arch: kernels_of(spec, arch) for arch, spec in specs.items()}
+    config = SpeculativeConfig.parse(args.speculative_config)
+    speculations = {arch: SpeculationSpec.resolve(config, spec) if config else None for arch, spec in specs.items()}
+    kernels = {arch: kernels_of(spec, arch, speculations[arch]) for arch, spec in specs.items()}
+    spec, speculation = specs[archs[0]], speculations[archs[0]]
     if checkpoint.has_weights and not args.quick:
         check_values(spec)
+        if speculation and speculation.drafter:
+            check_values(speculation.drafter)
         verdict = "It loads: the configs and every tensor were checked."
     elif checkpoint.has_headers:
         verdict = "It should load: the configs and the tensors' headers were checked, but not their values."
     else:
         verdict = "It should load, by its configs. No tensor was at hand, so the formats are those that they announce."
 
-    print(*_summary(spec), "", *_layers(spec, archs[0]), "", sep="\n")
+    print(*_summary(spec, speculation), "", *_layers(spec, archs[0]), "", sep="\n")
     for arch, listed in kernels.items():
         print(f"{len(listed)} binaries for {arch}: {_kinds(listed)}", flush=True)
     if args.plans is not None:
         every = [kernel for listed in kernels.values() for kernel in listed]
-        check_bundle(args.plans, every, args.model, precompile_flags(options, args.revision))
+        check_bundle(args.plans, every, args.model, precompile_flags(options, args.revision, args.speculative_config))
         print(f"The bundle {args.plans} has them all.")
     print(verdict)
-    fits, answer = _fit(spec, args.gpu_memory)
+    fits, answer = _fit(spec, speculation, args.gpu_memory)
     print(answer)
     if args.gpu_memory and not fits:
         raise ValueError(f"{checkpoint.name} needs more than --gpu-memory, {_size(args.gpu_memory)}.")
@@ -76,18 +84,22 @@ def _memory(text: str) -> int:
     return count
 
 
-def _fit(spec: "ModelSpec", card_bytes: int | None) -> tuple[bool, str]:
-    from mirgemm.engine.capacity import default_capacity
+def _fit(spec: "ModelSpec", speculation: "SpeculationSpec | None", card_bytes: int | None) -> tuple[bool, str]:
+    from mirgemm.engine.capacity import Reserve, default_capacity
     from mirgemm.model.decoder import page_groups
 
     description = spec.checkpoint.description
     card = f"a card of {_size(card_bytes)}" if card_bytes else "an H100 of 80 GB"
     card_bytes = card_bytes or _H100_BYTES
+    groups, weight_bytes, reserve = page_groups(description)[0], spec.weight_bytes, Reserve()
+    if speculation:
+        groups, reserve = groups + speculation.page_groups, speculation.reserve
+        weight_bytes += speculation.weight_bytes
     try:
-        capacity = default_capacity(description, page_groups(description)[0], spec.weight_bytes, card_bytes)
+        capacity = default_capacity(description, groups, weight_bytes, card_bytes, reserve)
     except ValueError:
-        if spec.weight_bytes >= card_bytes:
-            return False, f"It does not fit {card}: the weights alone take {_size(spec.weight_bytes)}."
+        if weight_bytes >= card_bytes:
+            return False, f"It does not fit {card}: the weights alone take {_size(weight_bytes)}."
         return False, (
             f"It does not fit {card} at the default settings: the weights and a step's activations leave no room for a "
             "cache. It may with a higher gpu_memory_utilization, or a lower max_num_batched_tokens or max_num_seqs."
@@ -97,7 +109,7 @@ def _fit(spec: "ModelSpec", card_bytes: int | None) -> tuple[bool, str]:
     return True, f"It fits {card}, with {room}."
 
 
-def _summary(spec: "ModelSpec") -> Iterator[str]:
+def _summary(spec: "ModelSpec", speculation: "SpeculationSpec | None") -> Iterator[str]:
     checkpoint, description = spec.checkpoint, spec.checkpoint.description
     yield f"model     {checkpoint.name}"
     yield (
@@ -108,6 +120,9 @@ def _summary(spec: "ModelSpec") -> Iterator[str]:
     yield f"KV cache  {_size(description.kv_bytes_per_token)} a token"
     if description.state_bytes:
         yield f"states    {_size(description.state_bytes)} a sequence"
+    if speculation:
+        weights = f", {_size(speculation.weight_bytes)} in {speculation.drafter.formats}" if speculation.drafter else ""
+        yield f"drafts    up to {speculation.drafts} a round by {speculation.config.method}{weights}"
 
 
 def _layers(spec: "ModelSpec", arch: str) -> list[str]:

@@ -1,7 +1,6 @@
 """Answer prompts on standard output, or a file of them into another file."""
 
 import argparse
-import json
 import sys
 from contextlib import ExitStack, closing
 from datetime import datetime
@@ -14,6 +13,7 @@ from mirgemm.cli.arguments import (
     add_model_arguments,
     add_optional_flags,
     given,
+    json_object,
     llm_options,
     positive_integer,
 )
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("prompts", nargs="*", default=[], metavar="PROMPT", help="default: standard input")
     parser.add_argument("--no-chat", action="store_true", help="continue each PROMPT or row, without the chat template")
-    parser.add_argument("--chat-template-kwargs", type=_json_object, default={}, metavar="JSON")
+    parser.add_argument("--chat-template-kwargs", type=json_object, default={}, metavar="JSON")
     files = parser.add_argument_group("batch files", "Run the same command again to go on after a stop.")
     add = files.add_argument
     add("--input", type=Path, metavar="FILE", help="JSON Lines, in our format or OpenAI's; or .csv, .tsv or .parquet")
@@ -169,10 +169,3 @@ def _piped_prompt() -> str:
     if sys.stdin.isatty() or not (prompt := sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n")):
         raise ValueError("Give a prompt, as an argument or on standard input, or --input and --output.")
     return prompt
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError, RecursionError):
-        raise argparse.ArgumentTypeError(f"expected a JSON object, not {text!r}") from None

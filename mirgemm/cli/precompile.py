@@ -20,12 +20,14 @@ def run(args: argparse.Namespace) -> None:
     from cutlass_plans.runtime import write_bundle
     from mirgemm.binaries import all_kernels
     from mirgemm.model.checkpoint import Checkpoint
+    from mirgemm.speculative_config import SpeculativeConfig
 
     if not args.out:
         raise ValueError("--out is empty; expected a folder")
     archs = list(dict.fromkeys(parse_arch(name) for names in args.arch for name in names.split(",")))
     checkpoint, options = Checkpoint.open(args.model, args.revision, weights=False), model_options(args)
-    kernels = [kernel for arch in archs for kernel in all_kernels(checkpoint, options, arch)]
+    speculative = SpeculativeConfig.parse(args.speculative_config)
+    kernels = [kernel for arch in archs for kernel in all_kernels(checkpoint, options, arch, speculative)]
     added = write_bundle(kernels, args.out, args.jobs)
     print(f"{args.out} has the {len(kernels)} binaries of {args.model} for {', '.join(archs)}; {len(added)} are new.")
     if untried := [arch for arch in archs if not TARGETS[arch].has_been_run]:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,8 @@ _CPU_CACHE_BYTES = 4 << 30  # untouched pages cost nothing
 _DRIVER_BYTES = 768 << 20  # for what torch does not count: loaded kernels and graphs
 _MOST_PAGES = 2**31 // PAGE_TOKENS  # a slot is an int32
 _STATES_OF_A_SEQUENCE = 6  # its own, and its snapshots
+
+_MOST_VERIFIED_ROWS = 512  # beyond which a step is bound by its arithmetic, so that drafts gain nothing
 
 _log = logging.getLogger("mirgemm")
 
@@ -53,11 +56,22 @@ class Limits:
             )
 
 
+class Reserve(NamedTuple):
+    """What speculation adds to a step."""
+
+    drafts: int = 0  # of one sequence
+    features: int = 0  # BF16 values of each row, for a drafter
+
+
+_NO_RESERVE = Reserve()
+
+
 @dataclass(frozen=True)
 class Capacity:
     context: int  # tokens of one sequence
     sequences: int  # of one step
     rows: int  # of one step
+    draws: int  # of one step
     layout: Layout
     slabs: int
     page_limit: int | None  # of keys and values, that sequences may hold in any one group
@@ -68,10 +82,15 @@ class Capacity:
 
 
 def size_capacity(
-    limits: Limits, description: Description, groups: Sequence[PageGroup], weight_bytes: int, device: torch.device
+    limits: Limits,
+    description: Description,
+    groups: Sequence[PageGroup],
+    weight_bytes: int,
+    device: torch.device,
+    reserve: Reserve = _NO_RESERVE,
 ) -> Capacity:
     spare = _spare_bytes(limits, weight_bytes, device) if device.type == "cuda" else None
-    capacity = _fit_capacity(limits, description, groups, spare)
+    capacity = _fit_capacity(limits, description, groups, spare, reserve)
     if not limits.kv_cache_tokens and capacity.context < (limits.max_model_len or description.max_positions):
         message = "The KV cache has room for %d of the model's %d positions."
         _log.warning(message, capacity.context, description.max_positions)
@@ -79,22 +98,29 @@ def size_capacity(
 
 
 def default_capacity(
-    description: Description, groups: Sequence[PageGroup], weight_bytes: int, card_bytes: int
+    description: Description,
+    groups: Sequence[PageGroup],
+    weight_bytes: int,
+    card_bytes: int,
+    reserve: Reserve = _NO_RESERVE,
 ) -> Capacity:
     """What `LLM` would have at its default settings on an idle card. It needs no GPU."""
     limits = Limits()
     spare = int(limits.gpu_memory_utilization * card_bytes) - weight_bytes - _DRIVER_BYTES
-    return _fit_capacity(limits, description, groups, spare)
+    return _fit_capacity(limits, description, groups, spare, reserve)
 
 
 def _fit_capacity(
-    limits: Limits, description: Description, groups: Sequence[PageGroup], spare_bytes: int | None
+    limits: Limits, description: Description, groups: Sequence[PageGroup], spare_bytes: int | None, reserve: Reserve
 ) -> Capacity:
     """`spare_bytes` is what a GPU has for the cache and the activations, or None on the CPU."""
     layout, context = Layout(groups), int(limits.max_model_len or description.max_positions)
     sequences = int(min(limits.max_num_seqs, limits.max_num_batched_tokens))
     rows = int(min(limits.max_num_batched_tokens, sequences * context))
-    budget = _CPU_CACHE_BYTES if spare_bytes is None else spare_bytes - _working_bytes(description, sequences, rows)
+    # Beside its drafts, a sequence with a state brings again those that were kept in the round before.
+    draws = max(sequences, min(sequences * (1 + 2 * reserve.drafts), rows, _MOST_VERIFIED_ROWS))
+    working = _working_bytes(description, draws, rows) + rows * reserve.features * torch.bfloat16.itemsize
+    budget = _CPU_CACHE_BYTES if spare_bytes is None else spare_bytes - working
     affordable = max(budget, 0) // layout.slab_bytes
 
     def slabs_for(pages: Callable[[int | None], int], states: int) -> int:
@@ -127,7 +153,7 @@ def _fit_capacity(
             "raise gpu_memory_utilization, or set kv_cache_tokens."
         )
     context = bisect_right(range(1, context + 1), slabs, key=slabs_of_one)
-    return Capacity(context, sequences, rows, layout, slabs, page_limit)
+    return Capacity(context, sequences, rows, draws, layout, slabs, page_limit)
 
 
 def _spare_bytes(limits: Limits, weight_bytes: int, device: torch.device) -> int:
@@ -136,9 +162,9 @@ def _spare_bytes(limits: Limits, weight_bytes: int, device: torch.device) -> int
     return min(int(limits.gpu_memory_utilization * total) - weight_bytes, free) - _DRIVER_BYTES
 
 
-def _working_bytes(description: Description, sequences: int, rows: int) -> int:
+def _working_bytes(description: Description, draws: int, rows: int) -> int:
     """A step's activations and logits, from the shapes: a trial run would delay start-up."""
-    logits = 4 * sequences * description.vocab_size * torch.float32.itemsize  # with copies for scoring and filtering
+    logits = 4 * draws * description.vocab_size * torch.float32.itemsize  # with copies for scoring and filtering
     rows += min(rows, 2 * MOST_GRAPHED_ROWS)  # graphs have a pool of their own
     activations = rows * description.activation_width * torch.bfloat16.itemsize
     return 2 * activations + logits  # twice, as the allocator keeps blocks by size

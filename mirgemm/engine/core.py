@@ -13,6 +13,10 @@ from mirgemm.engine.packing import Recipients, pack_draws, pack_step
 from mirgemm.engine.pages import Arena
 from mirgemm.engine.request import Receiver, Request, Scores, Update
 from mirgemm.engine.scheduler import Scheduler
+from mirgemm.engine.speculation.packing import pack_round_draws
+from mirgemm.engine.speculation.round import Guess
+from mirgemm.engine.speculation.spec import SpeculationSpec
+from mirgemm.engine.speculation.speculator import Speculator
 from mirgemm.engine.step import Logprobs, Outputs
 from mirgemm.engine.worker import Worker
 from mirgemm.stats import Stats
@@ -30,15 +34,17 @@ class Core:
         capacity: Capacity,
         prefix_caching: bool,
         launching: Callable[[], AbstractContextManager[object]],
+        speculation: SpeculationSpec | None = None,
     ) -> None:
         self.worker, self._launching = worker, launching
         arena = Arena(capacity.layout, capacity.slabs, capacity.page_limit)
         self.scheduler: Scheduler[Generation] = Scheduler(arena, capacity.sequences, capacity.rows, prefix_caching)
+        self._speculator = speculation and Speculator(speculation, self.scheduler, worker.shapes)
         self._requests: dict[Request, list[Generation]] = {}  # those with a sample that has not finished
         self._in_flight: tuple[Outputs, Recipients] | None = None
         self._outbox: defaultdict[Receiver, list[Update]] = defaultdict(list)
         self._steps = self._computed_tokens = self._generated_tokens = 0
-        self._host_seconds = 0.0
+        self._host_seconds = self._waited_seconds = 0.0
 
     @property
     def is_idle(self) -> bool:
@@ -47,7 +53,7 @@ class Core:
     @property
     def stats(self) -> Stats:
         """Any thread may read it."""
-        scheduler = self.scheduler
+        scheduler, speculator = self.scheduler, self._speculator
         return Stats(
             steps=self._steps,
             prompt_tokens=scheduler.prompt_tokens,
@@ -55,6 +61,8 @@ class Core:
             computed_tokens=self._computed_tokens,
             generated_tokens=self._generated_tokens,
             preemptions=scheduler.preemptions,
+            drafted_tokens=speculator.drafted_tokens if speculator else 0,
+            accepted_tokens=speculator.accepted_tokens if speculator else 0,
             host_seconds=self._host_seconds,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
@@ -78,28 +86,35 @@ class Core:
         self.send()
 
     def step(self) -> None:
-        began = perf_counter()
+        began, self._waited_seconds = perf_counter(), 0.0
         if not (chunks := self.scheduler.schedule()):
             self.send()
             self._commit()
             return self.send()
-        step, recipients = pack_step(chunks, self.scheduler.arena, self.worker.shapes)
+        if self._speculator:
+            step, recipients, guesses = self._speculator.pack(chunks)
+        else:
+            (step, recipients), guesses = pack_step(chunks, self.scheduler.arena, self.worker.shapes), []
         failure = self._attempt(lambda: self.worker.run(step))
         # Callers wake only now, to make text while this thread waits for the GPU and has no use for the GIL.
         self.send()
-        waited = self._commit()
+        self._commit()
 
         def sample() -> None:
+            if guesses:
+                return self._verify(
+                    guesses, self.worker.sample(step, pack_round_draws(guesses, self.worker.vocab_size))
+                )
             draws = pack_draws(recipients.draws, self.worker.vocab_size) if recipients.draws else None
-            self._in_flight = self.worker.sample(draws), recipients
+            self._in_flight = self.worker.sample(step, draws), recipients
 
         if failure := failure or self._attempt(sample):
             for generation in self.scheduler.running:
                 self._fail(generation, failure)
             return self.scheduler.clear()
         self._steps += 1
-        self._computed_tokens += sum([chunk.end - chunk.start for chunk in chunks])
-        self._host_seconds += perf_counter() - began - waited
+        self._computed_tokens += len(step.draw_rows) if guesses else sum([chunk.end - chunk.start for chunk in chunks])
+        self._host_seconds += perf_counter() - began - self._waited_seconds
 
     def send(self) -> None:
         while self._outbox:
@@ -120,34 +135,55 @@ class Core:
             return error
         return None
 
-    def _commit(self) -> float:
-        """Waits for the step in flight, and returns for how many seconds."""
-        if not self._in_flight:
-            return 0.0
-        (outputs, recipients), self._in_flight = self._in_flight, None
+    def _wait(self, outputs: Outputs) -> Outputs:
         began = perf_counter()
         outputs.wait()
-        waited = perf_counter() - began
+        self._waited_seconds += perf_counter() - began
+        return outputs
+
+    def _commit(self) -> None:
+        """Waits for the step in flight."""
+        if not self._in_flight:
+            return
+        (outputs, recipients), self._in_flight = self._in_flight, None
+        self._wait(outputs)
         for generation, slices in zip(recipients.readouts, outputs.prompt_logprobs, strict=True):
             for row in (row for logprobs in slices for row in _rows(logprobs)):
                 _add_scores(generation.prompt_scores, generation.params.prompt_logprobs, *row)
-        if outputs.logprobs:
-            for generation, row in zip(recipients.draws, _rows(outputs.logprobs), strict=True):
-                _add_scores(generation.scores, generation.params.logprobs, *row)
-        for index, error in outputs.errors.items():
-            self._fail(recipients.draws[index], error)
-        if outputs.tokens is not None:
-            self._accept(recipients.draws, outputs.tokens.tolist())
+        self._accept(recipients.draws, range(len(recipients.draws)), _Drawn(outputs))
         for generation in recipients.ending:
             if not generation.finished:
                 generation.finish("length")
                 self._report(generation)
-        return waited
 
-    def _accept(self, generations: list[Generation], tokens: list[int]) -> None:
-        for generation, token in zip(generations, tokens, strict=True):
+    def _verify(self, guesses: list[Guess], outputs: Outputs) -> None:
+        """Commits a round, position by position, for as long as each sequence's draws equal its drafts.
+
+        Edits of the logits depend on the tokens before, so a sequence that has any draws each later position again.
+        """
+        assert self._speculator
+        drawn, going = _Drawn(self._wait(outputs)), guesses
+        drafted = [] if outputs.drafts is None else outputs.drafts.tolist()
+        while going:
+            edited = [guess for guess in going if guess.kept and guess.generation.edits_logits]
+            plain = [guess for guess in going if not (guess.kept and guess.generation.edits_logits)]
+            self._accept([guess.generation for guess in plain], [guess.next_row for guess in plain], drawn)
+            if generations := [guess.generation for guess in edited]:
+                draws = pack_draws(generations, self.worker.vocab_size)
+                again = self.worker.sample_again([guess.next_row for guess in edited], draws)
+                self._accept(generations, range(len(edited)), _Drawn(self._wait(again)))
+            going = [guess for guess in going if self._speculator.keeps(guess, drafted)]
+        self._speculator.settle(guesses)
+
+    def _accept(self, generations: list[Generation], draws: Iterable[int], drawn: "_Drawn") -> None:
+        for generation, draw in zip(generations, draws, strict=True):
+            if draw in drawn.errors:
+                self._fail(generation, drawn.errors[draw])
             if generation.finished:
                 continue
+            if generation.scores:
+                _add_scores(generation.scores, generation.params.logprobs, *drawn.scores[draw])
+            token = drawn.tokens[draw]
             try:
                 if token == NO_TOKEN:
                     raise ValueError("No token can be sampled: every logit is -inf or NaN.")
@@ -172,6 +208,14 @@ class Core:
     def _forget_if_finished(self, request: Request) -> None:
         if all(each.finished for each in self._requests.get(request, ())):
             self._requests.pop(request, None)
+
+
+class _Drawn:
+    """The outputs' draws, as lists."""
+
+    def __init__(self, outputs: Outputs) -> None:
+        self.tokens: list[int] = [] if outputs.tokens is None else outputs.tokens.tolist()
+        self.scores, self.errors = list(_rows(outputs.logprobs)) if outputs.logprobs else [], outputs.errors
 
 
 def _rows(logprobs: Logprobs) -> Iterable[tuple[list[float], list[int]]]:

@@ -1,9 +1,9 @@
 """Steps as CUDA graphs: one for each shape, built when that shape first occurs."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from cutlass_plans.runtime.graph import Graph
 
@@ -11,12 +11,12 @@ from cutlass_plans.runtime.graph import Graph
 class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._index = device.index
-        self._graphs: dict[Hashable, tuple[Graph, Tensor]] = {}
+        self._graphs: dict[Hashable, tuple[Graph, Any]] = {}
         # Graphs never run at once, so their activations share one pool of torch's allocator. `torch.cuda.MemPool` is
         # the public form of these calls, but freeing one aborts the process while any thread allocates from another.
         self._pool, self._pool_uses = torch.cuda.graph_pool_handle(), 0
 
-    def run(self, shape: Hashable, step: Callable[[], Tensor]) -> Tensor:
+    def run(self, shape: Hashable, step: Callable[[], Any]) -> Any:
         """`step` must read and write the same memory every time that it is given with this `shape`."""
         if known := self._graphs.get(shape):
             known[0].replay()

@@ -25,8 +25,7 @@ class Recipients(NamedTuple):
 
 
 def pack_step(chunks: list[Chunk[Generation]], arena: Arena, shapes: Shapes) -> tuple[Step, Recipients]:
-    decoding = [chunk for chunk in chunks if chunk.end - chunk.start == 1 == len(chunk.draws)]
-    others = [chunk for chunk in chunks if not chunk.end - chunk.start == 1 == len(chunk.draws)]
+    decoding, others = split_chunks(chunks)
     recipients = Recipients([chunk.sequence for chunk in decoding], [], [])
     draw_rows, readouts, row = list(range(len(decoding))), [], len(decoding)
     for generation, start, end, draws in others:
@@ -40,9 +39,15 @@ def pack_step(chunks: list[Chunk[Generation]], arena: Arena, shapes: Shapes) -> 
             recipients.ending.extend([generation, *generation.forks])
 
     shape, graphed = shapes.choose(row, len(decoding), len(others))
-    message, longest = _message(decoding, others, shape, arena)
+    message, longest = pack_message(decoding, others, tokens_of(decoding + others), shape, arena)
     copies, arena.copies = arena.copies, []
     return Step(shape, graphed, message, longest, copies, readouts, np.array(draw_rows, np.int32)), recipients
+
+
+def split_chunks(chunks: Sequence[Chunk[Generation]]) -> tuple[list[Chunk[Generation]], list[Chunk[Generation]]]:
+    """Those that decode, whose rows come first, and the others."""
+    decoding = [chunk for chunk in chunks if chunk.end - chunk.start == 1 == len(chunk.draws)]
+    return decoding, [chunk for chunk in chunks if not chunk.end - chunk.start == 1 == len(chunk.draws)]
 
 
 def _readout(generation: Generation, row_of_position_0: int, end: int) -> Readout:
@@ -52,17 +57,27 @@ def _readout(generation: Generation, row_of_position_0: int, end: int) -> Readou
     return Readout(rows, following, generation.params.prompt_logprobs or 0, None if out is None else out[start:end])
 
 
-def _message(
-    decoding: list[Chunk[Generation]], others: list[Chunk[Generation]], shape: Shape, arena: Arena
-) -> tuple[np.ndarray, int]:
-    chunks, tokens = decoding + others, array("i")
+def tokens_of(chunks: list[Chunk[Generation]]) -> "array[int]":
+    tokens = array("i")
     for generation, start, end, _ in chunks:
         if start == len(generation.tokens):
             tokens.append(~generation.drawn_at)
         else:
             tokens += generation.tokens[start:end]
-    spare_rows = shape.rows - len(tokens)
-    tokens += array("i", [0]) * spare_rows
+    return tokens
+
+
+def pack_message(
+    decoding: list[Chunk[Generation]],
+    others: list[Chunk[Generation]],
+    tokens: "array[int]",
+    shape: Shape,
+    arena: Arena,
+    drafts: Sequence[int] = (),
+) -> tuple[np.ndarray, int]:
+    """`Step.message` and `Step.longest`. `drafts` says how many of each chunk's last rows are drafts."""
+    chunks, spare_rows = decoding + others, shape.rows - len(tokens)
+    tokens = tokens + array("i", [0]) * spare_rows
     gap, tail = [0] * (shape.decodes - len(decoding)), [0] * (shape.sequences - shape.decodes - len(others))
 
     def padded(values: list[int]) -> list[int]:
@@ -75,6 +90,8 @@ def _message(
     for group, pool in enumerate(arena.pools):
         tables = [chunk.sequence.tables[group] for chunk in chunks]
         own = [table.pages[:1] + table.pages[-1:] if pool.is_state else table.pages for table in tables]
+        if drafts and pool.is_state:
+            own = [states + array("i", [count]) for states, count in zip(own, drafts, strict=True)]
         firsts += padded([table.first for table in tables])
         sizes += padded(list(map(len, own)))
         pages += own
@@ -91,11 +108,22 @@ def pack_draws(generations: Sequence[Generation], vocab_size: int) -> Draws:
     """Their earlier tokens must have been committed."""
     for index, generation in enumerate(generations):
         generation.drawn_at = index
-    policies = np.frombuffer(bytearray().join([each.policy for each in generations]), POLICY)
-    policies["position"] = [len(each.tokens) for each in generations]
-    score_counts = None
+    return pack_rows(generations, [len(each.tokens) for each in generations], generations, vocab_size)
+
+
+def pack_policies(rows: Sequence[Generation], positions: Sequence[int]) -> np.ndarray:
+    policies = np.frombuffer(bytearray().join([each.policy for each in rows]), POLICY)
+    policies["position"] = positions
+    return policies
+
+
+def pack_rows(
+    rows: Sequence[Generation], positions: Sequence[int], generations: Sequence[Generation], vocab_size: int
+) -> Draws:
+    """A draw for each of `rows`. The logits of each of `generations` are edited in its row `drawn_at`."""
+    policies, score_counts = pack_policies(rows, positions), None
     if any(each.scores for each in generations):
-        counts = [1 + min(each.params.logprobs or 0, vocab_size) if each.scores else 0 for each in generations]
+        counts = [1 + min(each.params.logprobs or 0, vocab_size) if each.scores else 0 for each in rows]
         score_counts = np.array(counts, np.int32)
     if not (edited := [each for each in generations if each.edits_logits and not each.finished]):
         return Draws(policies, score_counts)

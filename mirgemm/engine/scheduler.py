@@ -54,6 +54,27 @@ class Scheduler(Generic[S]):
                 self._fork(chunk)
         return chunks
 
+    def most_drafts(self, chunk: Chunk[S]) -> int:
+        """That may follow a chunk which draws. No round jumps over a position at which a state is to be kept."""
+        sequence = chunk.sequence
+        return min(sequence.final_length, self._prefixes.next_snapshot(sequence)) - sequence.length
+
+    def make_room_for_drafts(self, chunk: Chunk[S], count: int) -> bool:
+        """Returns whether it could. Nobody is preempted for them, and they do not count as computed."""
+        tables, span = chunk.sequence.tables, (chunk.end, chunk.end + count)
+        if not self.arena.fits([0 if table.pool.is_state else table.lacks(*span) for table in tables]):
+            return False
+        for table in tables:
+            if not table.pool.is_state:
+                table.grow(*span)
+        return True
+
+    def keep_drafts(self, sequence: S, count: int) -> None:
+        """A state cannot be cut back, so it stopped before the drafts, and the next chunk has the kept ones again."""
+        sequence.length += count
+        if not any(table.pool.is_state for table in sequence.tables):
+            sequence.computed += count
+
     def clear(self) -> None:
         """Forgets the running sequences and the prefix cache, after a step that may have left pages half written."""
         self.running = []
@@ -148,6 +169,7 @@ class Scheduler(Generic[S]):
 
     def _start(self, sequence: S, match: Match, budget: int) -> Chunk[S]:
         self._prefixes.reuse(sequence, match)
+        sequence.prefill_end = sequence.length
         if sequence.cached is None:
             sequence.cached = sequence.computed
             self.prompt_tokens += sequence.prompt_length
@@ -163,6 +185,7 @@ class Scheduler(Generic[S]):
         if end > sequence.reusable:
             sequence.reusable = end
         if end < sequence.length or end == sequence.final_length:
+            sequence.prefill_end = sequence.length
             return Chunk(sequence, start, end, [])
         sequence.length += 1
         return Chunk(sequence, start, end, [sequence])

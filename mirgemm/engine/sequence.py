@@ -21,6 +21,7 @@ class TokenSequence:
         self.computed = 0  # positions that are in the cache, or on their way there
         self.reusable = self.length - 1  # positions that may come from the prefix cache: no logits are wanted there
         self.cached: int | None = None  # positions that did, when it first started
+        self.prefill_end = self.length  # a chunk that ends after it follows a step in which the sequence drew
         self.finished = False
         self.tables: list[PageTable] = []
         self.published = 0  # pages offered to the prefix cache

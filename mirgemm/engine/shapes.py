@@ -13,6 +13,7 @@ class Shapes:
     most_sequences: int
     most_rows: int
     graphs: bool
+    most_draws: int = 0  # of a step that verifies drafts, which has as many rows
 
     @property
     def most_padded_sequences(self) -> int:
@@ -30,6 +31,13 @@ class Shapes:
         # Spare sequences have no rows, and cost little. The last one takes the spare rows.
         decodes = min(_power_of(4, decodes), rows, self.most_sequences) if decodes else 0
         return Shape(rows, decodes + min(_power_of(8, prefills), self.most_sequences) + 1, decodes), True
+
+    def verifying(self, rows: int, sequences: int) -> Shape:
+        if not self.graphs:
+            return Shape(rows, sequences, 0, verifies=True)
+        if rows > _EXACT_DECODES:
+            rows = min(rows + -rows % max(_power_of(2, rows) // 8, _EXACT_DECODES), self.most_draws)
+        return Shape(rows, (_power_of(2, sequences) if sequences > 1 else 1) + 1, 0, verifies=True)
 
 
 def _power_of(base: int, least: int) -> int:

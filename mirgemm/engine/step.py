@@ -9,15 +9,20 @@ from torch import Tensor
 
 
 class Shape(NamedTuple):
-    """All that the host's launches depend on, padding included. `Batch` says what the three mean."""
+    """All that the host's launches depend on, padding included. `Batch` says what they mean."""
 
     rows: int
     sequences: int
     decodes: int
+    verifies: bool = False
 
     @property
     def is_decode(self) -> bool:
         return self.decodes == self.sequences
+
+    @property
+    def draws_from_every_row(self) -> bool:
+        return self.is_decode or self.verifies
 
 
 class Readout(NamedTuple):
@@ -27,6 +32,18 @@ class Readout(NamedTuple):
     following: np.ndarray  # int32, the token after each row
     top_count: int
     out: Tensor | None
+
+
+class DraftPass(NamedTuple):
+    """A forward pass of a drafter, which draws a token for each row. The first four are as in `Step`."""
+
+    shape: Shape
+    graphed: bool
+    message: np.ndarray
+    longest: int
+    policies: np.ndarray
+    sequences: int  # without the padding
+    sources: np.ndarray | None = None  # the draws of the step before from whose features the sequences go on
 
 
 @dataclass(frozen=True)
@@ -40,6 +57,8 @@ class Step:
     copies: Sequence[tuple[int, int, int]]  # (group, source, target): pages to copy first, in this order
     readouts: Sequence[Readout]
     draw_rows: np.ndarray  # int32, the row from whose logits each token is drawn
+    passes: Sequence[DraftPass] = ()  # that come first, and draw the drafts among its tokens
+    following: np.ndarray | None = None  # for a drafter that needs it: `message`, with the token after each row
 
 
 @dataclass(frozen=True)
@@ -70,4 +89,5 @@ class Outputs:
     prompt_logprobs: list[list[Logprobs]] = field(default_factory=list)  # for each readout, in slices
     tokens: Tensor | None = None  # one for each draw
     logprobs: Logprobs | None = None
+    drafts: Tensor | None = None  # those that a drafter drew
     errors: dict[int, BaseException] = field(default_factory=dict)  # of logits processors, by draw

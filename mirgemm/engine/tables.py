@@ -34,7 +34,8 @@ class PageTable:
 
     def lacks(self, start: int, end: int) -> int:
         """The pages that it must take before the positions from `start` to `end` are computed."""
-        return pages_for(end) - self.first - len(self.pages) + self._must_copy(start)
+        # It may have more than it needs, for drafts that were not kept.
+        return max(pages_for(end) - self.first - len(self.pages), 0) + self._must_copy(start)
 
     def grow(self, start: int, end: int) -> None:
         pool, pages = self.pool, self.pages

@@ -3,19 +3,22 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Generator, Tensor
 
 from cutlass_plans.weights import largest_group
-from mirgemm.model.architectures import Description, describe, parts
+from mirgemm.model.architectures import AttentionDescription, Description, describe, parts
 from mirgemm.model.checkpoint import Checkpoint, Header
 from mirgemm.model.checkpoint.compressed_tensors import quantization_config
+from mirgemm.model.drafters import DrafterFiles
 
 E2M1_RMS, INT4_RMS = 2.9, 4.6  # of uniformly random codes
 EMBEDDING_STD = 8.0  # large embeddings keep tokens' hidden states apart, so that routing spreads over the experts
 BIAS_STD = 0.02
+DFLASH_LAYERS = 5
 
 
 class Recipe(NamedTuple):
@@ -31,11 +34,11 @@ class RandomTensors:
     """A `TensorSource`. A tensor's seed is its name, so its values depend on no order of reading."""
 
     def __init__(self, recipes: Mapping[str, Recipe]) -> None:
-        self._recipes = recipes
+        self.recipes = recipes
         self.headers = {name: Header(recipe.dtype, recipe.shape) for name, recipe in recipes.items()}
 
     def read(self, name: str, device: torch.device | str = "cpu") -> Tensor:
-        dtype, shape, fill = self._recipes[name]
+        dtype, shape, fill = self.recipes[name]
         tensor = torch.empty(shape, dtype=dtype, device=device)
         fill(tensor, Generator(tensor.device).manual_seed(zlib.crc32(name.encode())))
         return tensor
@@ -55,6 +58,38 @@ def random_checkpoint(config: Mapping[str, Any], format: str, name: str) -> Chec
         scheme = {"quant_method": format} if _stacked(description) else quantization_config(format, group, plain)
         config["quantization_config"] = scheme
     return Checkpoint.in_memory(config, RandomTensors(dict(_recipes(description, format, group))), name=name)
+
+
+def with_random_mtp(checkpoint: Checkpoint) -> Checkpoint:
+    """A random checkpoint with an MTP head too, in BF16 as quantizers leave it."""
+    description, source = checkpoint.description, checkpoint.tensors.source
+    assert isinstance(source, RandomTensors)
+    layer = next(each for each in description.layers if isinstance(each.attention, AttentionDescription))
+    own = _drafter(replace(description, layers=(layer,)), 2, "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    recipes = {**source.recipes, **{f"mtp.{name}": recipe for name, recipe in own}}
+    return Checkpoint.in_memory(checkpoint.json("config.json"), RandomTensors(recipes), checkpoint.name)
+
+
+def random_dflash(target: Description) -> DrafterFiles:
+    """Of the size of those that are published: Qwen3-8B's layers, at the target's hidden size."""
+    sizes = {"hidden_size": target.hidden_size, "intermediate_size": 3 * target.hidden_size}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    taps = [index * len(target.layers) // DFLASH_LAYERS for index in range(DFLASH_LAYERS)]
+    config = {"model_type": "qwen3", "vocab_size": target.vocab_size, "num_hidden_layers": DFLASH_LAYERS}
+    config |= sizes | heads | {"dflash_config": {"target_layer_ids": taps, "mask_token_id": 0}}
+    source = RandomTensors(dict(_drafter(describe(config), len(taps), "hidden_norm")))
+    return DrafterFiles("of random weights", lambda file: config if file == "config.json" else {}, lambda _: source)
+
+
+def _drafter(description: Description, inputs: int, *norms: str) -> Recipes:
+    """Its layers, and what joins so many hidden states into one."""
+    hidden = description.hidden_size
+    for name, recipe in _recipes(description, "bf16", 1):
+        if not name.startswith((parts.EMBEDDING, parts.HEAD)):
+            yield name.removeprefix("model."), recipe
+    yield from _linear(parts.Matrix("fc", (hidden, inputs * hidden)), "bf16", 1)
+    for name in norms:
+        yield f"{name}.weight", _constant(torch.full([hidden], 1 - description.norm_offset, dtype=torch.bfloat16))
 
 
 def _stacked(description: Description) -> bool:

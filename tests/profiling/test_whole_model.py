@@ -84,3 +84,11 @@ def test_named_workloads_are_measured_saved_and_compared(profile, checkpoints, d
     assert sorted(figure.workload for figure in run.figures) == sorted(names)
     assert all(figure.value > 0 for figure in run.figures)
     assert "first_ms (ms)" in profile("compare", file, file)[1]
+
+
+@pytest.mark.parametrize(("model", "method"), [("llama-bf16", "dflash"), ("qwen35moe-nvfp4a16-ct", "mtp")])
+def test_speculation_with_random_drafters_and_forced_acceptance(profile, checkpoints, device, model, method):
+    options = "--method", method, "--drafts", 2, "--accepted", 3, "--batches", 1, "--prompt", 4, "--device", device
+    steps = "--steps", 1 if device == "cpu" else 8
+    status, output, _ = profile("speculation", checkpoints / model / "config.json:bf16", *options, *steps)
+    assert status == 0 and [line.split()[0] for line in output.splitlines()[2:]] == ["no", "3", "1,"]

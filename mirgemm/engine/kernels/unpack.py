@@ -7,12 +7,14 @@ For S sequences and G page groups, the message is these int32 arrays, end to end
     firsts   [G, S]       the index in the page table of the first page sent
     offsets  [G * S + 1]  where in the message those pages are
     tokens   [rows]       ~i stands for `sampled[i]`, which the host has not seen yet
-    pages                 for a recurrent state, the one to read and the one to write
+    pages                 for a recurrent state, the one to read and the one to write, and then any count of drafts
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,7 +45,7 @@ class BatchBuffers:
         shapes = (rows,), (rows,), (sequences + 1,), (sequences,), (groups, sequences, pages), (groups, rows)
         return cls(*(torch.zeros(shape, dtype=torch.int32, device=device) for shape in shapes))
 
-    def batch(self, sequences: int, rows: int, decodes: int) -> Batch:
+    def batch(self, rows: int, sequences: int, decodes: int, verifies: bool = False) -> Batch:
         return Batch(
             tokens=self.tokens[:rows],
             positions=self.positions[:rows],
@@ -52,7 +54,15 @@ class BatchBuffers:
             tables=self.tables[:, :sequences].unbind(),
             slots=self.slots[:, :rows].unbind(),
             decodes=decodes,
+            verifies=verifies,
         )
+
+
+def with_tokens(message: np.ndarray, groups: int, sequences: int, tokens: Sequence[int]) -> np.ndarray:
+    """A copy in which the first rows have other tokens."""
+    first, message = 2 * (sequences + 1 + groups * sequences), message.copy()
+    message[first : first + len(tokens)] = tokens
+    return message
 
 
 def _definition(message: Tensor, sampled: Tensor, out: BatchBuffers, sequences: int, longest: int) -> None:

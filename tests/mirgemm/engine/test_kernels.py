@@ -182,7 +182,7 @@ def test_unpack(kernels, device):
     for function, buffers in zip((unpack, unpack.reference), results, strict=True):
         function(message, ints([50, 51], device), buffers, 3, 600)
     torch.testing.assert_close(*map(vars, results))
-    batch = results[0].batch(3, 602, 0)
+    batch = results[0].batch(602, 3, 0)
     assert batch.tokens[-3:].tolist() == [599, 51, 0] and batch.positions[-3:].tolist() == [619, 32, 0]
     assert [slots[-2:].tolist() for slots in batch.slots] == [[9 * 16, -1], [5 * 16, -1]]
 

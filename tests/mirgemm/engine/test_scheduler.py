@@ -1,5 +1,7 @@
 """The scheduler against a stand-in for the GPU, which records in each slot the whole prefix that was computed there."""
 
+from itertools import cycle
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,8 +28,9 @@ def next_token(tokens, sample):
 class Machine:
     """As in the engine, a step's tokens reach their sequences only after the next step has been scheduled."""
 
-    def __init__(self, groups=(FULL,), spare=64, sequences=8, tokens=64, caching=True, context=CONTEXT):
-        """The arena has `spare` slabs more than the longest sequence needs."""
+    def __init__(self, groups=(FULL,), spare=64, sequences=8, tokens=64, caching=True, context=CONTEXT, drafts=()):
+        """The arena has `spare` slabs more than the longest sequence needs. `drafts` has (drafted, kept) pairs."""
+        self.drafts = cycle(drafts or [(0, 0)])
         self.layout = Layout(groups)
         least = [2 if group is STATE else most_pages(context, group.kind.window, tokens) for group in groups]
         self.arena = Arena(self.layout, self.layout.slabs_for(least) + spare)
@@ -55,6 +58,7 @@ class Machine:
         rows = sum(chunk.end - chunk.start for chunk in chunks)
         assert len(self.scheduler.running) <= self.scheduler.max_sequences and rows <= self.scheduler.max_tokens
         self.rows += rows
+        rounds = self.draft(chunks, self.scheduler.max_tokens - rows)
         self.check_books()
         for group, source, target in self.arena.copies:
             content = dict(self.page(group, source))
@@ -63,10 +67,13 @@ class Machine:
         self.arena.copies.clear()
 
         known = {each: hashes([*each.tokens, *self.on_the_way.get(each, ())]) for each, *_ in chunks}
+        for sequence, (drafts, _) in rounds.items():
+            known[sequence] = hashes([*sequence.tokens, *self.on_the_way.get(sequence, ()), *drafts])
         for check in self.write, self.read:
             for sequence, start, end, draws in chunks:
                 for table in sequence.tables:
-                    check(table, start, end, known[sequence], max(len(draws), 1))
+                    drafts = () if table.pool.is_state else rounds.get(sequence, [()])[0]
+                    check(table, start, end + len(drafts), known[sequence], max(len(draws), 1))
         drawn = {
             each: [next_token([*sequence.tokens, *self.on_the_way.get(sequence, ())], each.index)]
             for sequence, _, _, draws in chunks
@@ -75,7 +82,24 @@ class Machine:
         for sequence, tokens in self.on_the_way.items():
             if not sequence.finished:
                 sequence.tokens.extend(tokens)
-        self.on_the_way = drawn
+        self.on_the_way = {} if rounds else drawn
+        for sequence, (_, kept) in rounds.items():
+            for _ in range(1 + kept):
+                sequence.tokens.append(next_token(sequence.tokens, sequence.index))
+            self.scheduler.keep_drafts(sequence, kept)
+
+    def draft(self, chunks, room):
+        """For a step in which all decode: each sequence's drafts, and how many of them are right."""
+        rounds = {}
+        for chunk in chunks if all(chunk.end > chunk.sequence.prefill_end for chunk in chunks) else ():
+            sequence, (count, kept) = chunk.sequence, next(self.drafts)
+            count = min(count, room, self.scheduler.most_drafts(chunk))
+            count = count if count and self.scheduler.make_room_for_drafts(chunk, count) else 0
+            tokens = [*sequence.tokens, *self.on_the_way.get(sequence, ())]
+            for index in range(count):
+                tokens.append(next_token(tokens, sequence.index) ^ (index == kept))
+            rounds[sequence], room = (tokens[chunk.end :], min(kept, count)), room - count
+        return rounds if any(drafts for drafts, _ in rounds.values()) else {}
 
     def write(self, table, start, end, prefixes, holders):
         pool = table.pool
@@ -142,13 +166,14 @@ groups = st.sampled_from([FULL, STATE]) | st.builds(windowed, st.sampled_from([1
     tokens=st.sampled_from([6, 13, 16, 50, 200]),
     caching=st.booleans(),
     arrivals=st.lists(requests, min_size=1, max_size=10),
+    drafts=st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)), max_size=3),
 )
 def test_no_page_is_lost_or_shared_wrongly_and_every_request_ends(
-    monkeypatch, groups, spare, sequences, tokens, caching, arrivals
+    monkeypatch, groups, spare, sequences, tokens, caching, arrivals, drafts
 ):
     for name, value in ("_LEAST_SAVING", 16), ("_PROMPT_TAILS", (4, 30)), ("_ANSWER_INTERVAL", 16):
         monkeypatch.setattr(prefixes, name, value)
-    machine, added = Machine(groups, spare, sequences, tokens, caching), []
+    machine, added = Machine(groups, spare, sequences, tokens, caching, drafts=drafts), []
     for stem, length, rest, new_tokens, n, steps, cancelled in arrivals:
         added.append(machine.add([stem] * length + rest, new_tokens, n))
         for _ in range(steps):

@@ -7,11 +7,11 @@ from .blocks import NEVER, POSITION, SCALE, WORDS, load_block, load_float, load_
 
 
 @triton.jit
-def gumbel(policy, level: tl.constexpr, COUNT: tl.constexpr):
+def gumbel(policy, level: tl.constexpr, candidates):
     low, high = tl.load(policy).to(tl.uint32, bitcast=True), tl.load(policy + 1).to(tl.uint32, bitcast=True)
-    zeros = tl.zeros([COUNT], tl.int32)
+    zeros = tl.zeros_like(candidates)
     seed = high.to(tl.uint64) << 32 | low.to(tl.uint64)
-    bits, _, _, _ = tl.philox(seed, tl.arange(0, COUNT), zeros + tl.load(policy + POSITION), zeros + level, zeros)
+    bits, _, _, _ = tl.philox(seed, candidates, zeros + tl.load(policy + POSITION), zeros + level, zeros)
     # 23 bits and a half are exact in float32, and strictly between 0 and 1.
     return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) / 8388608.0))
 
@@ -39,11 +39,11 @@ def pick(
     token = tl.full([], -1, tl.int32)
     if top > NEVER:
         if scale > 0:
-            scores = (scores - top) * scale + tl.log(sums) + gumbel(policy, 0, BLOCKS)
+            scores = (scores - top) * scale + tl.log(sums) + gumbel(policy, 0, tl.arange(0, BLOCKS))
         block = tl.argmax(scores, 0)
         values = load_block(logits + row * stride, block, vocab_size, cutoff, BLOCK)
         if scale > 0:
-            values = (values - top) * scale + gumbel(policy, 1, BLOCK)
+            values = (values - top) * scale + gumbel(policy, 1, tl.arange(0, BLOCK))
         token = block * BLOCK + tl.argmax(values, 0)
     tl.store(tokens + row, token)
     tl.store(sampled + row, tl.maximum(token, 0))

@@ -1,0 +1,56 @@
+"""How many drafts a round gets: those that promise the most tokens for its time, and so perhaps none."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+_HOPE = 0.6  # the chance of a draft when nothing is known. It counts as one trial.
+_FADING = 0.98  # of the evidence, each step: a drafter that was given up is tried again after a while
+_MOST_TRIALS = 64  # that are remembered
+
+
+class Acceptance:
+    """The chance that a draft is kept if the one before it was, for each kind of draft, from the recent rounds."""
+
+    def __init__(self) -> None:
+        self._evidence: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])  # kept, and tried
+
+    def chance(self, kind: int) -> float:
+        kept, tried = self._evidence[kind]
+        return (kept + _HOPE) / (tried + 1)
+
+    def record(self, kind: int, drafted: int, kept: int) -> None:
+        """Drafts after the first wrong one say nothing."""
+        evidence = self._evidence[kind]
+        evidence[0] += kept
+        evidence[1] += min(kept + 1, drafted)
+
+    def fade(self) -> None:
+        for evidence in self._evidence.values():
+            factor = _FADING * _MOST_TRIALS / max(evidence[1], _MOST_TRIALS)
+            evidence[:] = evidence[0] * factor, evidence[1] * factor
+
+
+def choose_counts(
+    chances: Sequence[float], limits: Sequence[int], room: int, slowdown: Callable[[int, int], float] | None
+) -> list[int]:
+    """The drafts of each sequence, at most `room` in all. The likeliest come first.
+
+    `slowdown(drafts in all, most of one sequence)` is a round's time over a plain step's. Without it, all are taken.
+    """
+    offers = sorted(
+        (-(chance**depth), depth, index)
+        for index, (chance, limit) in enumerate(zip(chances, limits, strict=True))
+        for depth in range(1, limit + 1)
+    )[:room]
+    best = len(offers)
+    if slowdown:
+        tokens = best_speed = float(len(chances))
+        best = deepest = 0
+        for taken, (minus_chance, depth, _) in enumerate(offers, 1):
+            tokens, deepest = tokens - minus_chance, max(deepest, depth)
+            if (speed := tokens / slowdown(taken, deepest)) > best_speed:
+                best, best_speed = taken, speed
+    counts = [0] * len(chances)
+    for _, depth, index in offers[:best]:
+        counts[index] = depth
+    return counts

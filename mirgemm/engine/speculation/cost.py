@@ -1,0 +1,48 @@
+"""An estimate of a forward pass's time, in the bytes that the GPU could read in it. Only ratios of these are used.
+
+It comes from the shapes and not from a clock, so that the same call is batched the same way every time.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from mirgemm.model.cache import PAGE_TOKENS, PageGroup, State
+from mirgemm.model.projection_spec import ProjectionSpec
+
+_PRODUCTS_FOR_A_BYTE = 100  # an H100 multiplies and adds about so many in the time that it reads one
+
+
+@dataclass(frozen=True)
+class Cost:
+    dense_bytes: int
+    expert_bytes: int
+    expert_share: float  # that one row reads
+    products: int  # of one row
+
+    @staticmethod
+    def of(projections: Iterable[ProjectionSpec]) -> "Cost":
+        dense = experts = products = 0
+        share = 1.0
+        for each in projections:
+            products += each.top_k * sum(math.prod(matrix.shape) for matrix in each.matrices)
+            if count := each.matrices[0].experts:
+                experts, share = experts + each.nbytes, each.top_k / count
+            else:
+                dense += each.nbytes
+        return Cost(dense, experts, share, products)
+
+    def __call__(self, rows: int) -> float:
+        """Reading and multiplying overlap, though not perfectly."""
+        read = self.dense_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** rows)
+        return math.hypot(read, rows * self.products / _PRODUCTS_FOR_A_BYTE)
+
+
+def cache_cost(groups: Sequence[PageGroup], length: float) -> float:
+    """Of one sequence, whatever its rows. A state is read and written."""
+    return sum(
+        group.layers
+        * group.kind.nbytes
+        * (2 if isinstance(group.kind, State) else min(length, group.kind.window or length) / PAGE_TOKENS)
+        for group in groups
+    )

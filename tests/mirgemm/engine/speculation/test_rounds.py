@@ -1,0 +1,119 @@
+"""Whatever is drafted, a request gets the bits that it would get without."""
+
+from dataclasses import replace
+
+import pytest
+from engine_support import edit_json, has_all_pages, talking
+from family_support import save
+
+from mirgemm import LLM, CheckpointError, SamplingParams
+from mirgemm.engine.speculation.ngrams import Continuation, Ngrams
+
+PROMPTS = [[5 + row % 2] * (13 + row) + [20 + row] for row in range(8)]
+POLICIES = [
+    {"temperature": 0},
+    {"top_p": 0.8, "n": 2},
+    {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
+    {"min_tokens": 9, "stop_token_ids": range(0, 128, 3)},
+    {"logits_processors": [lambda generated, logits: logits.roll(sum(generated))]},
+    {"prompt_logprobs": 1},
+]
+TEXT_POLICIES = [{"regex": "[a-c]{20}"}, {"stop": list("aeiouAEIOU"), "min_tokens": 6}]
+PRESSED = {"max_num_seqs": 6, "max_num_batched_tokens": 45, "kv_cache_tokens": 128}
+
+
+def foresee(monkeypatch, results, is_wrong):
+    """Drafts are the known results, except at the positions for which `is_wrong`."""
+    known = [each.prompt_token_ids + each.token_ids for result in results for each in result.outputs]
+
+    def continuation(ngrams, count):
+        tokens = list(ngrams._tokens)
+        rest = next((each[len(tokens) :] for each in known if each[: len(tokens)] == tokens), [])
+        return Continuation([token ^ is_wrong(len(tokens) + index) for index, token in enumerate(rest[:count])], 4)
+
+    monkeypatch.setattr(Ngrams, "continuation", continuation)
+
+
+def policies(chosen):
+    return [
+        SamplingParams(max_tokens=22, seed=seed, ignore_eos=True, logprobs=seed % 3 or None, **policy)
+        for seed, policy in enumerate(chosen)
+    ]
+
+
+@pytest.mark.parametrize("name", ["mistral-bf16", "gptoss-mxfp4", "qwen3_5"])
+def test_mixed_drafts_change_no_bit_under_any_policy_or_pressure(name, device, checkpoints, tmp_path, monkeypatch):
+    folder, params = checkpoints / name, policies(POLICIES)
+    if name == "mistral-bf16":
+        folder, params = talking(tmp_path / "talker"), policies(POLICIES + TEXT_POLICIES)
+        edit_json(folder / "config.json", sliding_window=None)
+    elif not folder.exists():
+        save(name, folder := tmp_path)
+    prompts, options = PROMPTS[: len(params)], {"device": device, "deterministic": True, "max_model_len": 64}
+    expected = LLM(folder, kv_cache_tokens=1024, **options).generate(prompts, params)
+    foresee(monkeypatch, expected, lambda position: position % 5 == 0 or position % 7 == 0)
+    llm = LLM(folder, speculative_config={"method": "ngram", "adaptive": False}, **PRESSED, **options)
+    core = llm._engine._core
+    core.worker.shapes = core._speculator._shapes = replace(core.worker.shapes, graphs=True)  # pads on the CPU too
+    assert llm.generate(prompts, params) == expected
+    stats = llm.stats
+    assert 20 < stats.accepted_tokens < stats.drafted_tokens and stats.preemptions and has_all_pages(llm)
+    assert stats.cached_tokens or name != "mistral-bf16"  # the others have too few prompts that share a page
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_it_drafts_all_that_it_may_while_drafts_are_kept_and_gives_up_when_none_is(talker, device, monkeypatch, wrong):
+    options = {"device": device, "deterministic": True, "kv_cache_tokens": 256}
+    params = SamplingParams(max_tokens=81, temperature=0, ignore_eos=True, logprobs=1)
+    expected = LLM(talker, **options).generate([7], params)
+    foresee(monkeypatch, expected, lambda _: wrong)
+    llm = LLM(talker, speculative_config={"method": "ngram"}, **options)
+    assert llm.generate([7], params) == expected
+    stats = llm.stats
+    if wrong:
+        assert stats.accepted_tokens == 0 < stats.drafted_tokens < stats.steps
+    else:
+        assert stats.accepted_tokens == stats.drafted_tokens and stats.steps <= 12
+
+
+def test_a_processor_that_fails_among_the_drafts_ends_only_its_request(talker, device, monkeypatch):
+    options = {"device": device, "deterministic": True, "kv_cache_tokens": 256}
+    params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
+    foresee(monkeypatch, expected := LLM(talker, **options).generate([7], params), lambda _: False)
+    llm, calls = LLM(talker, speculative_config={"method": "ngram"}, **options), []
+
+    def failing(generated, logits):
+        calls.append(len(generated))
+        return logits + 0 // (4 - len(generated))
+
+    with llm.session() as session:
+        good, bad = session.generate([7], params), session.generate([7], replace(params, logits_processors=[failing]))
+        while session.wait():
+            pass
+    assert [good.result()] == expected and isinstance(bad.error, ZeroDivisionError)
+    assert calls == [0, 1, 2, 3, 4] and llm.stats.steps <= 4 and has_all_pages(llm)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("ngram", "expected a dict"),
+        ({}, "method is None"),
+        ({"method": "eagle3"}, "method is 'eagle3'; expected one of ngram, mtp, dflash"),
+        ({"method": "ngram", "depth": 2}, "the key 'depth'"),
+        ({"method": "ngram", "model": "other"}, 'model is .* "ngram" has no use'),
+        ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens is 0"),
+        ({"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 3}, "prompt_lookup_min is 5"),
+        ({"method": "dflash"}, "model is None"),
+        ({"method": "MTP"}, '"mtp" needs the head of .* is mistral'),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(checkpoints, config, message):
+    with pytest.raises((ValueError, CheckpointError), match=message):
+        LLM(checkpoints / "mistral-bf16", device="cpu", speculative_config=config)
+
+
+def test_the_command_tells_the_acceptance(talker, command):
+    flags = "--no-chat", "--regex", "(ab){20}", "--speculative-config", '{"method": "ngram"}', "--kv-cache-tokens", 256
+    status, out, err = command("generate", talker, "abab", *flags)
+    assert (status, out.strip()) == (0, "ab" * 20) and "drafts accepted" in err.splitlines()[-1]
