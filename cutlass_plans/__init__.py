@@ -1,4 +1,4 @@
-"""Matrix products as plans: CUTLASS kernels that are emitted, compiled, cached and chosen for a shape."""
+"""GEMMs as plans: CUTLASS kernels that are emitted, compiled, cached and chosen for a shape."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

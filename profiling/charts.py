@@ -90,7 +90,7 @@ def speedup_chart(results: Results) -> Figure:
     """Each format beside its nearest peer: Humming where it ran, else cuBLAS."""
     figure = Figure(figsize=(7.5, 3.2), layout="constrained")
     axes = figure.add_subplot(xscale="log", xlabel="tokens", ylabel="the peer's time over ours")
-    axes.set_title(f"One product on {results.machine.device}: the geometric mean over the shapes")
+    axes.set_title(f"One GEMM on {results.machine.device}: the geometric mean over the shapes")
     axes.axhline(1, **LIMIT)
     for format, products in grouped(results.products, lambda product: product.format).items():
         peer = HUMMING if any(HUMMING in product.us for product in products) else CUBLAS

@@ -98,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
-    gemm = command("gemm", "time single products beside cuBLAS and Humming", _run_of("gemm.command"))
+    gemm = command("gemm", "time single GEMMs beside cuBLAS and Humming", _run_of("gemm.command"))
     add = gemm.add_argument
     add("shapes", nargs="*", type=_parsed(parse_shapes), default=[LLAMA_SHAPES], metavar="NxK",
         help=f"or a model, for its projections: {', '.join(DENSE)} (default: llama-3.1-8b)")  # fmt: skip
@@ -109,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tiles", nargs="?", type=_at_least(1), const=float("inf"), default=0, metavar="FACTOR",
         help="time every candidate tile, or those predicted to take at most FACTOR times the best")  # fmt: skip
     add("--stock", action="store_true", help="time CUTLASS's own BF16 kernel as a tile; it compiles for over a minute")
-    add("--fusions", action="store_true", help="also time the QKV pack and SwiGLU against their products one by one")
+    add("--fusions", action="store_true", help="also time the QKV pack and SwiGLU against their GEMMs one by one")
     add("--host", action="store_true", help="also time the host's share of an eager call against F.linear's")
     add("--repeats", type=positive_integer, default=9, metavar="N", help="replays of a graph at most (default: 9)")
 

@@ -8,7 +8,7 @@ from mirgemm.profiling.tables import Table
 
 
 def compare(before: Results, after: Results, tolerance: float) -> tuple[Table, list[str]]:
-    """The table, and what regressed: a cost that grew by more than `tolerance`, or a product that no longer runs."""
+    """The table, and what regressed: a cost that grew by more than `tolerance`, or a GEMM that no longer runs."""
     if before.machine.device != after.machine.device:
         raise ProfilingError(
             f"the files are from different devices, {before.machine.device} and {after.machine.device}; "

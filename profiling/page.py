@@ -34,7 +34,7 @@ def _parts(results: Results) -> Iterator[str | Picture | Table]:
     """Headings, pictures and tables."""
     machine = results.machine
     for format, products in tables.grouped(results.products, lambda product: product.format).items():
-        yield f"Products in {format}"
+        yield f"GEMMs in {format}"
         yield _picture("Time against tokens", partial(charts.time_against_tokens, products, machine))
         yield _picture("Roofline", partial(charts.roofline, products, machine))
         yield from tables.product_tables(products, machine)
@@ -55,7 +55,7 @@ def _parts(results: Results) -> Iterator[str | Picture | Table]:
 
 def summary_svg(results: Results) -> bytes:
     if not results.products and not results.models:
-        raise ProfilingError("the results have no product and no model to plot")
+        raise ProfilingError("the results have no GEMM and no model to plot")
     return _svg(partial(charts.speedup_chart if results.products else charts.rate_chart, results))
 
 

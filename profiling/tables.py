@@ -111,7 +111,7 @@ def product_tables(products: Sequence[Product], machine: Machine) -> Iterator[Ta
 
 
 def speedups(products: Sequence[Product], peer: str, ours: str = OURS) -> list[float]:
-    """Empty unless every product has both times: a mean over fewer shapes would mislead."""
+    """Empty unless every GEMM has both times: a mean over fewer shapes would mislead."""
     if not all(product.us.get(peer) and product.us.get(ours) for product in products):
         return []
     return [product.us[peer] / product.us[ours] for product in products]

@@ -22,7 +22,7 @@ class Launch(NamedTuple):
 class Charge:
     """A launch's part of the elapsed time.
 
-    With dependent launch a kernel starts early and waits, so durations overlap and add up to too much. A launch is
+    With PDL a kernel starts early and waits, so durations overlap and add up to too much. A launch is
     charged only for the time after all earlier ones have ended; these times and the gaps add up to the whole.
     """
 

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         command = actions.add_parser(name, help=summary, description=summary)
         command.add_argument("folder", nargs="?", metavar="DIR", help="a bundle or a cache (default: the cache)")
         command.set_defaults(action=action)
-    summary = "check every kind of plan against its definition on this GPU"
+    summary = "check every kind of plan against its reference on this GPU"
     command = actions.add_parser("selftest", help=summary, description=summary)
     command.add_argument("--device", default="cuda", help="the GPU, such as cuda:1")
     command.set_defaults(action=_selftest)

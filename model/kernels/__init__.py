@@ -1,1 +1,1 @@
-"""Model-side GPU kernels. Each module here has an operation, its PyTorch definition, and the list of its binaries."""
+"""Model-side GPU kernels. Each module here has an operation, its PyTorch reference, and the list of its binaries."""

@@ -1,4 +1,4 @@
-"""Attention over pages, for a whole batch in one launch: its definition, and the Triton kernels that serve any case."""
+"""Attention over pages, for a whole batch in one launch: its reference, and the Triton kernels that serve any case."""
 
 import math
 from functools import cache
@@ -17,10 +17,10 @@ from mirgemm.model.kernels.dispatch import arch_of, with_reference
 from mirgemm.model.kernels.heads import Context, Heads
 
 _SOURCE = "mirgemm.model.kernels.triton.attention"
-_LANES = 8
+_KV_SPLITS = 8
 _RUN_KEYS = 128
 _SPLIT_BELOW = 256  # (sequence, KV head) pairs: from here on they fill the GPU unsplit
-_DEFINITION_ROWS = 256  # bounds the scores that the definition holds at once
+_REFERENCE_ROWS = 256  # bounds the scores that the reference holds at once
 
 
 class Tile(NamedTuple):
@@ -41,8 +41,8 @@ def reference_attention(
     sequences = zip(pairwise(context.starts.tolist()), context.lengths.tolist(), context.table, strict=False)
     for (start, end), length, table in sequences:
         out[start:end] = 0
-        for first in range(start, end if length else start, _DEFINITION_ROWS):
-            rows = slice(first, min(first + _DEFINITION_ROWS, end))
+        for first in range(start, end if length else start, _REFERENCE_ROWS):
+            rows = slice(first, min(first + _REFERENCE_ROWS, end))
             out[rows] = _attend_from(first + length - end, length, q[rows], heads, context.pages, table)
     return out.flatten(1)
 
@@ -67,19 +67,21 @@ def attend(q: Tensor, heads: Heads, context: Context, deterministic: bool = Fals
     With `deterministic`, a row's bits depend on nothing but its own sequence.
     """
     description, rows, sequences = heads.description, q.shape[0], context.lengths.shape[0]
-    split = (context.is_decode or context.verifies) and sequences * description.kv_heads < _SPLIT_BELOW
-    function, tile = _attend(description, arch_of(q), deterministic or split)
+    apart = (context.is_decode or context.verifies) and sequences * description.kv_heads < _SPLIT_BELOW
+    function, tile = _attend(description, arch_of(q), deterministic or apart)
     out = torch.empty_like(q) if out is None else out
     partials = (
-        q.new_empty(rows, description.heads, _LANES, description.head_dim + 4, dtype=torch.float32) if split else None
+        q.new_empty(rows, description.heads, _KV_SPLITS, description.head_dim + 4, dtype=torch.float32)
+        if apart
+        else None
     )
     blocks = rows * (description.heads // description.kv_heads) // tile.queries + sequences
     function.launch(
-        (blocks * description.kv_heads, _LANES if split else 1, ceil_div(description.head_dim, tile.values)),
+        (blocks * description.kv_heads, _KV_SPLITS if apart else 1, ceil_div(description.head_dim, tile.values)),
         *(out, partials, q, context.pages, context.table, context.table.stride(0), context.starts, context.lengths),
         *(sequences, heads.sinks, heads.scale, heads.window),
     )
-    if split:
+    if apart:
         _merge(description).launch((rows * description.heads,), out, partials, heads.sinks)
     return out
 
@@ -92,19 +94,19 @@ def attend_kernels(description: AttentionDescription, arch: str, deterministic: 
     return [function.kernel(arch) for function in functions]
 
 
-def _tile(dim_block: int, arch: str, lanes: bool) -> Tile:
-    """Lanes need a second accumulator, and so a smaller tile."""
+def _tile(dim_block: int, arch: str, splits: bool) -> Tile:
+    """KV splits need a second accumulator, and so a smaller tile."""
     if TARGETS[arch].shared_bytes < 128 * 1024:
         return Tile(64 if dim_block <= 256 else 32, 32 if dim_block <= 128 else 16, min(dim_block, 128), 4, 3)
     if dim_block <= 128:
-        return Tile(64, 32 if lanes and dim_block == 128 else 64, dim_block, 4, 3 if lanes else 2)
-    return Tile(64, 32, 128 if lanes and dim_block == 512 else 256, 8, 3)
+        return Tile(64, 32 if splits and dim_block == 128 else 64, dim_block, 4, 3 if splits else 2)
+    return Tile(64, 32, 128 if splits and dim_block == 512 else 256, 8, 3)
 
 
 @cache
-def _attend(description: AttentionDescription, arch: str, lanes: bool) -> tuple[TritonFunction, Tile]:
+def _attend(description: AttentionDescription, arch: str, splits: bool) -> tuple[TritonFunction, Tile]:
     dim_block = max(power_of_two(description.head_dim), 16)
-    tile = _tile(dim_block, arch, lanes)
+    tile = _tile(dim_block, arch, splits)
     function = TritonFunction.of(
         f"{_SOURCE}:attend",
         "*bf16:16 *fp32:16 *bf16:16 *bf16:16 *i32 i64 *i32 *i32 i32 *fp32 fp32 i32",
@@ -117,8 +119,8 @@ def _attend(description: AttentionDescription, arch: str, lanes: bool) -> tuple[
         VALUES=tile.values,
         QUERIES=tile.queries,
         KEYS=tile.keys,
-        LANES=_LANES if lanes else 1,
-        RUN=_RUN_KEYS // tile.keys if lanes else 1,
+        SPLITS=_KV_SPLITS if splits else 1,
+        RUN=_RUN_KEYS // tile.keys if splits else 1,
         PAGE=PAGE_TOKENS,
         CAUSAL=description.causal,
     )
@@ -128,11 +130,11 @@ def _attend(description: AttentionDescription, arch: str, lanes: bool) -> tuple[
 @cache
 def _merge(description: AttentionDescription) -> TritonFunction:
     return TritonFunction.of(
-        f"{_SOURCE}:merge_lanes",
+        f"{_SOURCE}:merge_splits",
         "*bf16:16 *fp32:16 *fp32",
         warps=1,
         HEADS=description.heads,
         DIM=description.head_dim,
         DIM_BLOCK=power_of_two(description.head_dim),
-        LANES=_LANES,
+        SPLITS=_KV_SPLITS,
     )

@@ -1,1 +1,1 @@
-"""Benchmarks of single matrix products, and of the layers made of them."""
+"""Benchmarks of single GEMMs, and of the layers made of them."""

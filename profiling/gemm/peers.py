@@ -23,7 +23,7 @@ class Peer(Protocol):
     tolerance: ClassVar[float]  # of its product, against that of the unquantized weight
 
     def calls(self, x: Tensor, out: Tensor) -> list[Call]:
-        """The product, once on each of enough copies of the weight to miss L2."""
+        """The GEMM, once on each of enough copies of the weight to miss L2."""
 
 
 class Cublas:

@@ -97,7 +97,7 @@ class ProductBenchmark:
         choice: Choice | None,
         dependent: bool = True,
     ) -> list[Call]:
-        """The product on each copy; or no calls, if it is wrong."""
+        """The GEMM on each copy; or no calls, if it is wrong."""
         try:
             multiply = partial(matmul, deterministic=spec.deterministic)
             if choice:

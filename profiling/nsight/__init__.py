@@ -1,1 +1,1 @@
-"""Runs a product or a step of a model under NVIDIA's Nsight tools, and reads their reports."""
+"""Runs a GEMM or a step of a model under NVIDIA's Nsight tools, and reads their reports."""

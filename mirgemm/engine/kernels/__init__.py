@@ -1,1 +1,1 @@
-"""The engine's kernels, each beside its PyTorch definition. One set of binaries serves every model."""
+"""The engine's kernels, each beside its PyTorch reference. One set of binaries serves every model."""

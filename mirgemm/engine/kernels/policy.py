@@ -38,5 +38,5 @@ def needs_cutoff(table: np.ndarray) -> bool:
 
 
 def read_policies(policies: Tensor) -> np.ndarray:
-    """For the definitions: the records in an int32 [rows, 8] tensor."""
+    """For the references: the records in an int32 [rows, 8] tensor."""
     return policies.cpu().numpy().view(POLICY)[:, 0]

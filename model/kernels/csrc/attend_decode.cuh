@@ -1,5 +1,5 @@
 // A decode step's norms, RoPE, store and attention in one launch. A cluster takes up to 8 heads of one sequence, which
-// share a KV head, and its warps take the pages in turn. The first pages load while the kernel ahead still runs.
+// share a KV head, and its warps take the pages in turn. The first pages load while the previous kernel still runs.
 #pragma once
 
 #include "merge.cuh"

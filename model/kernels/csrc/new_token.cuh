@@ -12,7 +12,7 @@ struct NewToken {
 
   float cos[PAIRS], sin[PAIRS];
 
-  // Needs nothing from the kernel ahead.
+  // Needs nothing from the previous kernel.
   __device__ NewToken(const Params& p, int position) {
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) {

@@ -1,9 +1,9 @@
 """Attention over pages, for any batch, head size and target.
 
 A partial softmax is (peak, total, values): the largest score, the sum of 2^(score - peak), and the values weighted by
-those terms. With LANES > 1, key tiles are dealt to the lanes in runs, by their position alone. Each lane is summed from
-nothing, and the lanes are merged in order. A tile or a lane that a row cannot see changes none of its bits. So a row's
-result is the same beside any other rows, and whether one program takes all its lanes or each has its own.
+those terms. With SPLITS > 1, key tiles are dealt to KV splits in runs, by their position alone. Each split is summed
+from nothing, and the splits are merged in order. A tile or a split that a row cannot see changes none of its bits. So a
+row's result is the same beside any other rows, and whether one program takes all its splits or each has its own.
 """
 
 import triton
@@ -42,15 +42,15 @@ def find_sequence(starts, sequences, block, GROUP: tl.constexpr, QUERIES: tl.con
 
 
 @triton.jit
-def tiles_before(tile, lane, LANES: tl.constexpr, RUN: tl.constexpr):
-    """How many of the tiles before `tile` belong to `lane`."""
-    return tile // (LANES * RUN) * RUN + tl.minimum(tl.maximum(tile % (LANES * RUN) - lane * RUN, 0), RUN)
+def tiles_before(tile, split, SPLITS: tl.constexpr, RUN: tl.constexpr):
+    """How many of the tiles before `tile` belong to `split`."""
+    return tile // (SPLITS * RUN) * RUN + tl.minimum(tl.maximum(tile % (SPLITS * RUN) - split * RUN, 0), RUN)
 
 
 @triton.jit
 def attend(
     out,
-    partials,  # [row, head, lane, DIM + 4]: values, peak, total. Written instead of `out` if the grid splits the lanes.
+    partials,  # [row, head, split, DIM + 4]: values, peak, total. Written instead of `out` if the splits are apart.
     q,
     pages,
     table,
@@ -68,7 +68,7 @@ def attend(
     VALUES: tl.constexpr,  # the features of the result that one program computes
     QUERIES: tl.constexpr,  # (token, head of the group) pairs to a program
     KEYS: tl.constexpr,
-    LANES: tl.constexpr,
+    SPLITS: tl.constexpr,
     RUN: tl.constexpr,
     PAGE: tl.constexpr,
     CAUSAL: tl.constexpr,
@@ -97,24 +97,24 @@ def attend(
     end = tl.minimum(length - count + (first_query + QUERIES - 1) // GROUP + 1, length) if CAUSAL else length
     table += sequence * table_stride
     pages += kv_head * 2 * PAGE * DIM
-    split = tl.num_programs(1) > 1
+    apart = tl.num_programs(1) > 1  # each split has a program of its own
 
     all_peak = tl.full([QUERIES], NO_PEAK, tl.float32)
     all_total = tl.zeros([QUERIES], tl.float32)
     all_values = tl.zeros([QUERIES, VALUES], tl.float32)
-    first_lane, end_lane = 0, 1
-    if LANES > 1:
-        first_lane = tl.program_id(1)
-        end_lane = tl.where(split, first_lane + 1, LANES)
-    for lane in range(first_lane, end_lane):
-        first_step = tiles_before(begin // KEYS, lane, LANES, RUN)
-        end_step = tiles_before(tl.cdiv(end, KEYS), lane, LANES, RUN)
+    first_split, end_split = 0, 1
+    if SPLITS > 1:
+        first_split = tl.program_id(1)
+        end_split = tl.where(apart, first_split + 1, SPLITS)
+    for split in range(first_split, end_split):
+        first_step = tiles_before(begin // KEYS, split, SPLITS, RUN)
+        end_step = tiles_before(tl.cdiv(end, KEYS), split, SPLITS, RUN)
         if first_step < end_step:
             peak = tl.full([QUERIES], NO_PEAK, tl.float32)
             total = tl.zeros([QUERIES], tl.float32)
             values = tl.zeros([QUERIES, VALUES], tl.float32)
             for step in range(first_step, end_step):
-                first_key = ((step // RUN * LANES + lane) * RUN + step % RUN) * KEYS
+                first_key = ((step // RUN * SPLITS + split) * RUN + step % RUN) * KEYS
                 keys = first_key + tl.arange(0, KEYS)
                 stored = (keys >= begin) & (keys < end)  # any other slot may hold NaN
                 page = tl.load(table + keys // PAGE, stored, 0).to(tl.int64)
@@ -131,14 +131,14 @@ def attend(
                 decay = tl.exp2(peak - new_peak)
                 peak, total = new_peak, tl.fma(total, decay, tl.sum(terms, 1))
                 values = tl.dot(terms.to(tl.bfloat16), v_tile, values * decay[:, None])
-            if LANES > 1:
+            if SPLITS > 1:
                 all_peak, all_total, all_values = merged(all_peak, all_total, all_values, peak, total, values)
             else:
                 all_peak, all_total, all_values = peak, total, values
 
     inside = real[:, None] & (value_features < DIM)
-    if LANES > 1 and split:
-        partial = partials + (vectors * LANES + first_lane) * (DIM + 4)
+    if SPLITS > 1 and apart:
+        partial = partials + (vectors * SPLITS + first_split) * (DIM + 4)
         tl.store(partial[:, None] + value_features, all_values, inside & (all_total[:, None] != 0))
         tl.store(partial + DIM, all_peak, real)
         tl.store(partial + DIM + 1, all_total, real)
@@ -148,8 +148,8 @@ def attend(
 
 
 @triton.jit
-def merge_lanes(
-    out, partials, sinks, HEADS: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, LANES: tl.constexpr
+def merge_splits(
+    out, partials, sinks, HEADS: tl.constexpr, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, SPLITS: tl.constexpr
 ):
     vector = tl.program_id(0) + tl.arange(0, 1)
     sink = tl.load(sinks + vector % HEADS)
@@ -157,10 +157,10 @@ def merge_lanes(
     features = tl.arange(0, DIM_BLOCK)[None, :]
     peak, total = tl.full([1], NO_PEAK, tl.float32), tl.zeros([1], tl.float32)
     values = tl.zeros([1, DIM_BLOCK], tl.float32)
-    for lane in tl.static_range(LANES):
-        partial = partials + (vector * LANES + lane) * (DIM + 4)
-        lane_peak, lane_total = tl.load(partial + DIM), tl.load(partial + DIM + 1)
-        lane_values = tl.load(partial[:, None] + features, features < DIM)
-        lane_values = tl.where(lane_total[:, None] != 0, lane_values, 0.0)  # an empty lane's were never written
-        peak, total, values = merged(peak, total, values, lane_peak, lane_total, lane_values)
+    for split in tl.static_range(SPLITS):
+        partial = partials + (vector * SPLITS + split) * (DIM + 4)
+        split_peak, split_total = tl.load(partial + DIM), tl.load(partial + DIM + 1)
+        split_values = tl.load(partial[:, None] + features, features < DIM)
+        split_values = tl.where(split_total[:, None] != 0, split_values, 0.0)  # an empty split's were never written
+        peak, total, values = merged(peak, total, values, split_peak, split_total, split_values)
     tl.store(out + vector[:, None] * DIM + features, finished(peak, total, values, sink), features < DIM)

@@ -96,5 +96,5 @@ def prepare(
             offsets = 512 * (row // 128 * TILES + blocks // 4) + 16 * (row % 32) + 4 * (row % 128 // 32) + blocks % 4
             tl.store(out_scales + offsets, scale_bits, blocks < 4 * TILES)
         else:
-            widened = tl.where(values < 0, -magnitudes, magnitudes) * scales[:, None]
-            tl.store(out + row * WIDTH + columns, tl.reshape(widened, [BLOCK]), inside)
+            dequantized = tl.where(values < 0, -magnitudes, magnitudes) * scales[:, None]
+            tl.store(out + row * WIDTH + columns, tl.reshape(dequantized, [BLOCK]), inside)

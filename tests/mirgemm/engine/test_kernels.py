@@ -1,4 +1,4 @@
-"""The engine's kernels against their definitions, and the definitions against transformers and the theory."""
+"""The engine's kernels against their references, and the references against transformers and the theory."""
 
 import math
 from contextlib import nullcontext
@@ -77,7 +77,7 @@ def odd_logits(vocab_size):
 
 
 @pytest.mark.parametrize("ties", [False, True])
-def test_cutoffs_and_draws_match_their_definitions(kernels, device, vocab_size, ties):
+def test_cutoffs_and_draws_match_their_references(kernels, device, vocab_size, ties):
     logits = 4 * torch.randn(len(POLICIES), vocab_size)
     logits, policies = logits.round() if ties else logits, packed(POLICIES, vocab_size)
     expected = cutoffs.reference(logits, policies)

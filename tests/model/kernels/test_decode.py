@@ -47,7 +47,7 @@ def test_only_full_clusters_share_a_sequence_and_each_block_has_a_counter(multip
     [[9000], [3073, 40, 3072], [1, 0, 16, 17, 530], *(list(range(0, 200, step)) for step in (7, 5, 4, 1))],
     ids=len,
 )
-def test_it_matches_its_definition_and_reads_only_stored_slots(description, lengths):
+def test_it_matches_its_reference_and_reads_only_stored_slots(description, lengths):
     size, kv_heads, pages_each = description.head_dim, description.kv_heads, max(lengths) // PAGE_TOKENS + 1
     sinks = torch.randn(description.heads) + 2 if description.sinks else None
     weights = [torch.rand(size, device="cuda") + 0.5 if description.qk_norm else None for _ in range(2)]

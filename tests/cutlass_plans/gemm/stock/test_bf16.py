@@ -48,7 +48,7 @@ def test_it_is_not_offered_for_what_it_cannot_do():
 @pytest.mark.gpu
 @pytest.mark.parametrize("bias, accumulate", [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("tokens, n, k", [(1, 8, 8), (129, 304, 576), (700, 2880, 2880), (4100, 4104, 72)])
-def test_it_matches_the_definition(tokens, n, k, bias, accumulate):
+def test_it_matches_the_reference(tokens, n, k, bias, accumulate):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     x, packed, out = operands(tokens, n, k, "cuda", bias)
