@@ -32,7 +32,7 @@ class Routes(NamedTuple):
 class _Functions(NamedTuple):
     route_one: TritonFunction
     choose: TritonFunction
-    count: TritonFunction
+    count_pairs: TritonFunction
     scan: TritonFunction
     dispatch: TritonFunction
 
@@ -73,7 +73,7 @@ def route(x: Tensor, logits: Tensor, routing: Routing, scales: Tensor | None = N
         counters = ceil_div(len(offsets), _ranks(routing))  # programs that count for one chunk
         if chunks > 1:
             counts, earlier = integers(len(offsets), chunks), integers(len(offsets), chunks + 1)
-            functions.count.launch((chunks, counters), counts, choices, tokens)
+            functions.count_pairs.launch((chunks, counters), counts, choices, tokens)
             functions.scan.launch((len(offsets),), earlier, offsets, counts, chunks)
         grid = tokens + counters * (chunks == 1), ceil_div(width, _copied(width))
         functions.dispatch.launch(grid, rows, offsets, routes.experts, routes.places, x, choices, earlier, tokens)
@@ -135,7 +135,7 @@ def _functions(routing: Routing, width: int) -> _Functions:
             WIDTH_BLOCK=_LONE_BLOCK,
         ),
         function("choose", "*i32 *fp32 *fp32 *fp32", warps=1, **ranking),
-        function("count", "*i32 *i32 i32", **counting),
+        function("count_pairs", "*i32 *i32 i32", **counting),
         TritonFunction.of(f"{_SOURCE}:scan", "*i32 *i32 *i32 i32", warps=1, CHUNKS=256),
         function(
             "dispatch", f"{sorted_rows} *bf16:16 *i32 *i32 i32", **counting, WIDTH=width, WIDTH_BLOCK=_copied(width)

@@ -107,7 +107,7 @@ def pairs_before(choices, tokens, chunk, keys, CHUNK: tl.constexpr, TOP_K: tl.co
 
 
 @triton.jit
-def count(
+def count_pairs(
     counts, choices, tokens, EXPERTS: tl.constexpr, CHUNK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr
 ):
     """[expert, chunk], with one row more than there are experts: the chunk's pairs that have a lower expert."""
