@@ -52,15 +52,18 @@ def run(args: Namespace) -> None:
 def pace(llm: LLM, vocab_size: int, batch: int, prompt: int, steps: int, skipped: int = _FIRST_STEPS) -> Pace:
     """Of so many steps in which the whole batch decodes. Only the last request streams, to tell the time."""
     choices, params = random.Random(0).choices, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
-    marks: list[tuple[float, int, int]] = []
     with llm.session() as session:
+
+        def after(step: int) -> tuple[float, int, int]:
+            """The time, the steps and the tokens at the first news from this step on."""
+            while True:
+                if ended := [answer for answer in session.wait() if answer.done]:
+                    raise ended[0].error or ValueError("The context is too short for so many --steps.")
+                if (stats := llm.stats).steps >= step:
+                    return perf_counter(), stats.steps, stats.generated_tokens
+
         for index in range(batch):
             session.generate(choices(range(vocab_size), k=prompt), params, streamed=index == batch - 1)
-        while not marks or marks[-1][1] < marks[0][1] + skipped + steps:
-            for answer in session.wait():
-                if answer.done:
-                    raise answer.error or ValueError("The context is too short for so many --steps.")
-            marks.append((perf_counter(), (stats := llm.stats).steps, stats.generated_tokens))
-    first = next(mark for mark in marks if mark[1] >= marks[0][1] + skipped)
-    seconds, taken, tokens = (after - before for before, after in zip(first, marks[-1], strict=True))
+        first = after(after(0)[1] + skipped)
+        seconds, taken, tokens = (end - start for start, end in zip(first, after(first[1] + steps), strict=True))
     return Pace(seconds / taken, tokens / seconds)

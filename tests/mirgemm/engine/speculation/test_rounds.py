@@ -1,9 +1,10 @@
 """Whatever is drafted, a request gets the bits that it would get without."""
 
+import os
 from dataclasses import replace
 
 import pytest
-from engine_support import edit_json, has_all_pages, talking
+from engine_support import SMOLLM2, edit_json, has_all_pages, talking
 from family_support import save
 
 from mirgemm import LLM, CheckpointError, SamplingParams
@@ -117,3 +118,16 @@ def test_the_command_tells_the_acceptance(talker, command):
     flags = "--no-chat", "--regex", "(ab){20}", "--speculative-config", '{"method": "ngram"}', "--kv-cache-tokens", 256
     status, out, err = command("generate", talker, "abab", *flags)
     assert (status, out.strip()) == (0, "ab" * 20) and "drafts accepted" in err.splitlines()[-1]
+
+
+@pytest.mark.skipif(not os.environ.get("MIRGEMM_REAL_MODEL"), reason="MIRGEMM_REAL_MODEL is not set")
+def test_a_real_model_repeats_a_passage_in_half_the_steps():
+    passage = (
+        "The river rose in the night, and by morning the lower fields were under water. The farmers moved their "
+        "cattle to the ridge, where the old chapel stands, and waited there for three days until the road was dry."
+    )
+    llm = LLM(SMOLLM2, max_model_len=256, speculative_config={"method": "ngram"})
+    question = [{"role": "user", "content": f"Repeat this text exactly, word for word:\n\n{passage}"}]
+    (result,) = llm.chat(question, SamplingParams(temperature=0, max_tokens=48))
+    print(result.text, llm.stats)
+    assert "the old chapel" in result.text and 2 * llm.stats.steps <= len(result.token_ids)
