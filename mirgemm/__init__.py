@@ -1,4 +1,4 @@
-"""4-bit and BF16 language models on NVIDIA GPUs, on CUTLASS plans."""
+"""4-bit, FP8 and BF16 language models on NVIDIA GPUs, on CUTLASS plans."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -14,7 +14,7 @@ _COMMANDS = {
     "generate": "answer prompts, or a file of them",
     "serve": "answer OpenAI's API over HTTP",
     "check": "tell, with no GPU, whether a model loads, in how much memory and on which plans",
-    "quantize": "write a BF16 checkpoint in 4 bits",
+    "quantize": "write a BF16 checkpoint in 4 bits or FP8",
     "precompile": "build, with no GPU, a bundle of all the binaries that a model needs",
     "plans": "list, verify or clear a bundle or the cache, or test the plans on this GPU",
 }
@@ -49,7 +49,7 @@ class _ShowVersion(argparse.Action):
 
 
 def _top_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("mirgemm", description="4-bit and BF16 language models on NVIDIA GPUs.")
+    parser = argparse.ArgumentParser("mirgemm", description="4-bit, FP8 and BF16 language models on NVIDIA GPUs.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():

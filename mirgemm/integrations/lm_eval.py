@@ -62,7 +62,8 @@ class HarnessModel(TemplateLM):
             raise ValueError(f"truncation_side must be left, middle or right, not {truncation_side!r}.")
         if max_length and options.setdefault("max_model_len", max_length) != max_length:
             raise ValueError("Give max_length or max_model_len, not both.")
-        self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **{"seed": 1234} | options)
+        options.setdefault("seed", 1234)
+        self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)
         if not self.llm.has_tokenizer:
             raise ValueError(f"The harness needs a tokenizer, and {self.llm.name} has no tokenizer.json.")
         self._variables = {**(chat_template_kwargs or {}), **(chat_template_args or {})}
@@ -171,14 +172,15 @@ class HarnessModel(TemplateLM):
 
     def _params(self, settings: dict[str, Any]) -> SamplingParams:
         given = normalize_gen_kwargs(settings, self.max_gen_toks).items()
-        policy = {name: value for name, value in given if (name, value) not in _WITHOUT_EFFECT.items()}
+        policy: dict[str, Any] = dict(pair for pair in given if pair not in _WITHOUT_EFFECT.items())
         defaults: dict[str, Any] = {"temperature": float(policy.pop("do_sample")), "skip_special_tokens": False}
         tokens, stop = policy.pop("max_gen_toks"), [text for text in policy.pop("until") if text]
         if unknown := {name: policy[name] for name in policy.keys() - {field.name for field in fields(SamplingParams)}}:
             raise ValueError(f"The task's generation_kwargs have {unknown}, which mirgemm cannot honour.")
         if tokens >= self._context:
             raise ValueError(f"max_gen_toks is {tokens}; expected less than max_model_len, {self._context}.")
-        return SamplingParams(**defaults | policy | {"max_tokens": tokens, "stop": () if self._think_end else stop})
+        policy |= {"max_tokens": tokens, "stop": () if self._think_end else stop}
+        return SamplingParams(**defaults | policy)
 
     @cached_property
     def _turn_opening(self) -> str:

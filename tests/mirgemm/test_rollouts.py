@@ -9,6 +9,7 @@ from dataclasses import replace
 import family_support
 import pytest
 import torch
+from drafter_support import TARGET, write_drafter
 from engine_support import eventually
 from safetensors.torch import load_file, save_file
 
@@ -123,6 +124,16 @@ def test_other_quantizers_layers_keep_their_order_zero_points_and_input_scale(st
     harm = (llm.logits(PROMPT) - before).norm()
     llm.update_weights({UP: weight})
     assert (llm.logits(PROMPT) - before).norm() < harm / 4
+
+
+def test_a_drafter_outlives_a_sleep_and_follows_an_update(start, tmp_path):
+    tensors, config = trained(TARGET, tmp_path / "new"), {"method": "dflash", "adaptive": False}
+    config["model"], params = write_drafter("dflash2", tmp_path / "drafter"), replace(GREEDY, max_tokens=6)
+    llm, fresh = (start(folder, speculative_config=config) for folder in (TARGET, tmp_path / "new"))
+    llm.sleep(level=2)
+    llm.wake_up()
+    llm.update_weights(tensors)
+    assert llm.generate(PROMPT, params) == fresh.generate(PROMPT, params) and llm.stats.drafted_tokens
 
 
 def test_a_refused_list_changes_nothing_and_a_refused_stream_stops_generation(start, dense):
