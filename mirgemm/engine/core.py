@@ -17,7 +17,7 @@ from mirgemm.engine.speculation.packing import pack_round_draws
 from mirgemm.engine.speculation.round import Guess
 from mirgemm.engine.speculation.spec import SpeculationSpec
 from mirgemm.engine.speculation.speculator import Speculator
-from mirgemm.engine.step import Logprobs, Outputs
+from mirgemm.engine.step import Logprobs, Outputs, Step
 from mirgemm.engine.worker import Worker
 from mirgemm.stats import Stats
 
@@ -102,9 +102,7 @@ class Core:
 
         def sample() -> None:
             if guesses:
-                return self._verify(
-                    guesses, self.worker.sample(step, pack_round_draws(guesses, self.worker.vocab_size))
-                )
+                return self._verify(step, guesses)
             draws = pack_draws(recipients.draws, self.worker.vocab_size) if recipients.draws else None
             self._in_flight = self.worker.sample(step, draws), recipients
 
@@ -150,50 +148,59 @@ class Core:
         for generation, slices in zip(recipients.readouts, outputs.prompt_logprobs, strict=True):
             for row in (row for logprobs in slices for row in _rows(logprobs)):
                 _add_scores(generation.prompt_scores, generation.params.prompt_logprobs, *row)
-        self._accept(recipients.draws, range(len(recipients.draws)), _Drawn(outputs))
+        drawn = _Drawn(outputs)
+        for draw, generation in enumerate(recipients.draws):
+            if self._accept(generation, drawn, draw) and generation.request.incremental:
+                self._report(generation)
         for generation in recipients.ending:
             if not generation.finished:
                 generation.finish("length")
                 self._report(generation)
 
-    def _verify(self, guesses: list[Guess], outputs: Outputs) -> None:
-        """Commits a round, position by position, for as long as each sequence's draws equal its drafts.
+    def _verify(self, step: Step, guesses: list[Guess]) -> None:
+        """Samples and commits a round: each sequence takes its draws for as long as they equal its drafts.
 
         Edits of the logits depend on the tokens before, so a sequence that has any draws each later position again.
         """
-        assert self._speculator
-        drawn, going = _Drawn(self._wait(outputs)), guesses
-        drafted = [] if outputs.drafts is None else outputs.drafts.tolist()
-        while going:
-            edited = [guess for guess in going if guess.kept and guess.generation.edits_logits]
-            plain = [guess for guess in going if not (guess.kept and guess.generation.edits_logits)]
-            self._accept([guess.generation for guess in plain], [guess.next_row for guess in plain], drawn)
-            if generations := [guess.generation for guess in edited]:
-                draws = pack_draws(generations, self.worker.vocab_size)
-                again = self.worker.sample_again([guess.next_row for guess in edited], draws)
-                self._accept(generations, range(len(edited)), _Drawn(self._wait(again)))
-            going = [guess for guess in going if self._speculator.keeps(guess, drafted)]
-        self._speculator.settle(guesses)
+        speculator, worker = self._speculator, self.worker
+        assert speculator
+        outputs = self._wait(worker.sample(step, pack_round_draws(guesses, worker.vocab_size)))
+        drawn, drafted, edited = _Drawn(outputs), [] if outputs.drafts is None else outputs.drafts.tolist(), []
+        for guess in guesses:
+            generation = guess.generation
+            while self._accept(generation, drawn, guess.next_row) and speculator.keeps(guess, drafted):
+                if generation.edits_logits:
+                    edited.append(guess)
+                    break
+        while edited:
+            draws = pack_draws([guess.generation for guess in edited], worker.vocab_size)
+            drawn = _Drawn(self._wait(worker.sample_again([guess.next_row for guess in edited], draws)))
+            going = [guess for draw, guess in enumerate(edited) if self._accept(guess.generation, drawn, draw)]
+            edited = [guess for guess in going if speculator.keeps(guess, drafted)]
+        speculator.settle(guesses)
+        for guess in guesses:
+            if guess.generation.request.incremental and not guess.generation.finished:
+                self._report(guess.generation)
 
-    def _accept(self, generations: list[Generation], draws: Iterable[int], drawn: "_Drawn") -> None:
-        for generation, draw in zip(generations, draws, strict=True):
-            if draw in drawn.errors:
-                self._fail(generation, drawn.errors[draw])
-            if generation.finished:
-                continue
-            if generation.scores:
-                _add_scores(generation.scores, generation.params.logprobs, *drawn.scores[draw])
-            token = drawn.tokens[draw]
-            try:
-                if token == NO_TOKEN:
-                    raise ValueError("No token can be sampled: every logit is -inf or NaN.")
-                generation.accept(token)
-            except Exception as error:
-                self._fail(generation, error)
-                continue
-            self._generated_tokens += 1
-            if generation.finished or generation.request.incremental:
-                self._report(generation)
+    def _accept(self, generation: Generation, drawn: "_Drawn", draw: int) -> bool:
+        """Returns whether the sample goes on. If it ends here, that is reported."""
+        if draw in drawn.errors:
+            self._fail(generation, drawn.errors[draw])
+        if generation.finished:
+            return False
+        if generation.scores:
+            _add_scores(generation.scores, generation.params.logprobs, *drawn.scores[draw])
+        try:
+            if drawn.tokens[draw] == NO_TOKEN:
+                raise ValueError("No token can be sampled: every logit is -inf or NaN.")
+            generation.accept(drawn.tokens[draw])
+        except Exception as error:
+            self._fail(generation, error)
+            return False
+        self._generated_tokens += 1
+        if generation.finished:
+            self._report(generation)
+        return not generation.finished
 
     def _report(self, generation: Generation) -> None:
         self._outbox[generation.receiver].append(generation.update())

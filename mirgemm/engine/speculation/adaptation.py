@@ -37,20 +37,22 @@ def choose_counts(
 
     `slowdown(drafts in all, most of one sequence)` is a round's time over a plain step's. Without it, all are taken.
     """
-    offers = sorted(
-        (-(chance**depth), depth, index)
-        for index, (chance, limit) in enumerate(zip(chances, limits, strict=True))
-        for depth in range(1, limit + 1)
-    )[:room]
-    best = len(offers)
-    if slowdown:
-        tokens = best_speed = float(len(chances))
-        best = deepest = 0
-        for taken, (minus_chance, depth, _) in enumerate(offers, 1):
-            tokens, deepest = tokens - minus_chance, max(deepest, depth)
-            if (speed := tokens / slowdown(taken, deepest)) > best_speed:
-                best, best_speed = taken, speed
-    counts = [0] * len(chances)
-    for _, depth, index in offers[:best]:
-        counts[index] = depth
-    return counts
+    alike: defaultdict[float, list[int]] = defaultdict(list)
+    for index, chance in enumerate(chances):
+        alike[chance].append(index)
+    depths = range(1, max(limits) + 1)
+    counts = best = [0] * len(chances)
+    tokens = best_speed = float(len(chances))
+    taken = deepest = 0
+    for gain, depth, chance in sorted(((each**depth, depth, each) for each in alike for depth in depths), reverse=True):
+        if not (chosen := [index for index in alike[chance] if limits[index] >= depth][: room - taken]):
+            continue
+        counts = counts.copy()
+        for index in chosen:
+            counts[index] = depth
+        tokens, taken, deepest = tokens + gain * len(chosen), taken + len(chosen), max(deepest, depth)
+        if not slowdown:
+            best = counts
+        elif (speed := tokens / slowdown(taken, deepest)) > best_speed:
+            best, best_speed = counts, speed
+    return best

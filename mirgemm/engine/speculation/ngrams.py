@@ -23,23 +23,31 @@ class Ngrams:
         """`tokens` may grow between calls."""
         self._tokens, self._sizes = tokens, sizes
         self._room = self._indexed = 0  # the table is good for so many tokens, and has the positions before `_indexed`
+        self._distance = 0  # from the latest continuation to the end of the sequence, as it then was
 
     def continuation(self, count: int) -> Continuation | None:
         """One that reaches the end of the sequence goes on with itself, as a repeated pattern would."""
         tokens, length = self._tokens, len(self._tokens)
+        start, matched = length - self._distance, _LONGEST_MATCH
+        # A passage that is still being copied needs no search.
+        if not 0 < self._distance <= length - matched or tokens[start - matched : start] != tokens[-matched:]:
+            matched, start = self._search()
+            self._distance = length - start
+        if matched < self._sizes.start:
+            return None
+        return Continuation((tokens[start : start + count].tolist() * count)[:count], matched)
+
+    def _search(self) -> tuple[int, int]:
+        """The longest match, and the position after it. The latest of equals wins."""
+        length = len(self._tokens)
         if length > self._room:
             self._rebuild()
         for position in range(self._indexed, length):
             for slot in self._slots(position):
                 self._table[slot] = position
         self._indexed = length
-        best = matched = 0
-        for position in {self._table[slot] for slot in self._slots(length)}:
-            if (size := self._match(position), position) > (matched, best):
-                best, matched = position, size
-        if matched < self._sizes.start:
-            return None
-        return Continuation([tokens[best + index % (length - best)] for index in range(count)], matched)
+        found = {self._table[slot] for slot in self._slots(length)}
+        return max([(self._match(position), position) for position in found], default=(0, 0))
 
     def _match(self, position: int) -> int:
         tokens, size, most = self._tokens, 0, min(position, _LONGEST_MATCH)

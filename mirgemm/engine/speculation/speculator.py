@@ -41,7 +41,7 @@ class Speculator:
 
     def keeps(self, guess: Guess, drafted: list[int]) -> bool:
         """Whether the sequence's newest token is its next draft, which is then kept. `drafted` are the drafter's."""
-        if guess.generation.finished or guess.kept == len(guess.drafts):
+        if guess.kept == len(guess.drafts):
             return False
         draft = guess.drafts[guess.kept]
         is_right = guess.generation.tokens[-1] == (draft if draft >= 0 else drafted[~draft - self._shapes.most_draws])

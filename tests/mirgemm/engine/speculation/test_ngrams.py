@@ -24,5 +24,12 @@ def test_a_passage_is_found_in_the_prompt_and_in_the_answer_after_the_table_has_
         assert ngrams.continuation(3) == ([first + 5, first + 6, first + 7], 5)
 
 
+def test_a_passage_that_is_being_copied_is_followed_past_a_later_one_that_begins_alike():
+    ngrams = Ngrams(tokens := array("i", [*range(100), *range(40, 60), 999, *range(20)]), range(2, 5))
+    for token in range(20, 90):
+        assert ngrams.continuation(2).tokens == [token, token + 1]
+        tokens.append(token)
+
+
 def test_a_pattern_goes_on_past_the_end():
     assert Ngrams(array("i", [9, 1, 2, 1, 2]), range(2, 5)).continuation(5).tokens == [1, 2, 1, 2, 1]
