@@ -49,7 +49,8 @@ class Gptq(Reader):
         return [self._scheme(group, matrix.shape[1]) for group in self._groups]
 
     def predicted(self, matrix: Matrix) -> Scheme:
-        usual = matrix.role == "projection" or (matrix.role == "head" and self._config.flag("lm_head"))
+        in_layer = matrix.role == "projection" and matrix.name.startswith("model.layers.")  # it works layer by layer
+        usual = in_layer or (matrix.role == "head" and self._config.flag("lm_head"))
         config = self._settings(matrix.name, self._config if usual else None)
         return self._scheme(declared_group(config), matrix.shape[1]) if config else PLAIN
 

@@ -13,6 +13,7 @@ from cutlass_plans import quantize
 from cutlass_plans.weights.weight import join_nibbles, split_nibbles
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError, shards
 from mirgemm.model.checkpoint.compressed_tensors import spelled
+from mirgemm.model.checkpoint.source import HeadersOnly
 from mirgemm.model.loading import load_weight
 
 
@@ -276,6 +277,14 @@ def predicted(sample, quantization_config, *names):
     checkpoint = Checkpoint.open(sample.path, weights=False)
     matrices = {matrix.name: matrix for group in checkpoint.fused_groups for matrix in group}
     return [str(checkpoint.schemes(matrices[name])[0]) for name in names]
+
+
+@pytest.mark.parametrize("method", ["gptq", "auto-round"])
+def test_a_projection_outside_the_layers_is_not_expected_in_int4(method):
+    config = {"model_type": "gemma4_text", "quantization_config": {"quant_method": method, "bits": 4}}
+    checkpoint = Checkpoint.in_memory(config, HeadersOnly({}), "bare")
+    found = {m.name: str(checkpoint.schemes(m)[0]) for group in checkpoint.fused_groups for m in group}
+    assert (found["model.per_layer_model_projection"], found[Q]) == ("bf16", "int4g128")
 
 
 def test_model_optimizers_list_of_layers_without_the_tensors(copy):
