@@ -135,7 +135,7 @@ class Frontend:
             params=params,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
             stop_tokens={*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)},
-            constraints=[self._constraint(tokens, turn, params) for _ in samples] if is_constrained else [],
+            constraints=[self._constraint(tokens, turn, params, streamed) for _ in samples] if is_constrained else [],
             incremental=streamed or bool(params.stop),
             shared_prefix=shared,
         )
@@ -156,9 +156,12 @@ class Frontend:
             fits=self._constraints.checker(**grammar) if may_be_cut else None,
         )
 
-    def _constraint(self, tokens: list[int], turn: Turn, params: SamplingParams) -> Constraint:
+    def _constraint(self, tokens: list[int], turn: Turn, params: SamplingParams, streamed: bool) -> Constraint:
+        """Only a stream waits for a slow mask: how other requests are batched must not depend on timing."""
         budget = params.thinking_token_budget
-        return self._constraints.new(tokens, turn, thinking_token_budget=budget, **_grammar_of(params))
+        return self._constraints.new(
+            tokens, turn, thinking_token_budget=budget, may_wait=streamed, **_grammar_of(params)
+        )
 
     @cached_property
     def _constraints(self) -> Constraints:

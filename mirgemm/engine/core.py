@@ -4,7 +4,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from time import perf_counter
+from time import perf_counter, sleep
 
 from mirgemm.engine.capacity import Capacity
 from mirgemm.engine.generation import Generation
@@ -88,6 +88,8 @@ class Core:
     def step(self) -> None:
         began, self._waited_seconds = perf_counter(), 0.0
         if not (chunks := self.scheduler.schedule()):
+            if self.scheduler.running and not self._in_flight:
+                sleep(0.001)  # all of them wait for masks
             self.send()
             self._commit()
             return self.send()

@@ -62,6 +62,12 @@ class Generation(TokenSequence):
         """For the next token: pairs of an int32 token and a float32 bias."""
         return self._early_bias if len(self.tokens) - self.prompt_length < self.params.min_tokens else self._bias
 
+    def sits_out(self) -> bool:
+        """A slow grammar needs the token that is in flight, and then time for its mask."""
+        if not (self.constraint and self.constraint.is_slow):
+            return False
+        return len(self.tokens) < self.length or not self.constraint.prepare()
+
     def accept(self, token: int) -> None:
         self.tokens.append(token)
         if self.history:

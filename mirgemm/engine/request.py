@@ -17,6 +17,13 @@ class Constraint(Protocol):
     def active(self) -> bool:
         """Whether the next token is constrained."""
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether its masks take so long that no step should wait for them."""
+
+    def prepare(self) -> bool:
+        """Starts on the next token's mask on another thread, and returns whether it is ready."""
+
     def accept(self, token: int) -> bool:
         """Takes every token that is kept, and returns whether the answer is complete."""
 

@@ -43,7 +43,7 @@ class Scheduler(Generic[S]):
             self.waiting.append(leader)
 
     def schedule(self) -> list[Chunk[S]]:
-        """Every running sequence has a chunk."""
+        """Every running sequence has a chunk, unless it sits this step out."""
         self._retire()
         preemptions = self.preemptions
         chunks = self._continue_running()
@@ -96,6 +96,9 @@ class Scheduler(Generic[S]):
     def _continue_running(self) -> list[Chunk[S]]:
         chunks, spare = [], self.max_tokens - len(self.running)  # rows, beyond the one that each sequence is sure of
         for sequence in self.running:  # preemption shortens this list from its end
+            if sequence.sits_out():
+                sequence.prefill_end = sequence.length
+                continue
             start = sequence.computed
             end = min(sequence.length, start + 1 + spare)
             if end > sequence.room and not (end := self._make_room(sequence, end)):

@@ -34,6 +34,10 @@ class TokenSequence:
         """Whether no later step has work for it. The last token is sampled, but never fed back."""
         return self.length == self.final_length and self.computed >= max(self.length - 1, self.prompt_length)
 
+    def sits_out(self) -> bool:
+        """Whether the next step is to go on without it."""
+        return False
+
     def page_keys(self, count: int) -> list[bytes]:
         """Keys for the first `count` pages at least. Each is a digest of all tokens up to that page's end."""
         keys = self._keys

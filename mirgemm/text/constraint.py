@@ -4,7 +4,9 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
+from time import perf_counter, thread_time
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,11 @@ MAX_GRAMMAR_CHARACTERS = 4 * MAX_SCHEMA_CHARACTERS  # of all of a request's sche
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _ALL = 0xFFFFFFFF
 
+# A step's masks that take longer than this, and as much again for every 32 of them, have a slow grammar among them.
+_SLOW_STEP_SECONDS = 0.01
+_SLOW_MASK_SECONDS = 0.002
+_PROBATION = 16  # quick masks in a row, after which a slow grammar's are computed with the others again
+
 
 class Constraints:
     """Makes constraints for one vocabulary."""
@@ -29,6 +36,7 @@ class Constraints:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self.tokenizer, self.eos_ids = tokenizer, eos_ids
         self.size = max(vocab_size, tokenizer.backend.get_vocab_size())
+        self.words = -(-self.size // 32)  # of a mask
 
     def new(
         self,
@@ -39,6 +47,7 @@ class Constraints:
         regex: str | None = None,
         choice: Sequence[str] | None = None,
         thinking_token_budget: int | None = None,
+        may_wait: bool = False,
     ) -> "Constraint":
         """A required call takes the answer's place. Under "auto", a reply with a grammar may make calls instead."""
         tools = turn.tools
@@ -56,7 +65,7 @@ class Constraints:
             start = splitter.rule(answer and "answer", calls and "calls")
             matcher = self._matcher(subject, f"start: {start}", answer and f"answer: {answer}", calls)
         to_answer = not matcher and not (tools and tools.schemas)
-        return Constraint(self, splitter, matcher, subject, thinking_token_budget, to_answer)
+        return Constraint(self, splitter, matcher, subject, thinking_token_budget, to_answer, may_wait)
 
     def checker(
         self, json_schema: str | None = None, regex: str | None = None, choice: Sequence[str] | None = None
@@ -86,14 +95,26 @@ class Constraints:
 
 
 class Constraint:
-    """One sample's place in its grammar. The matcher sees the marks around the reasoning, and none of its words."""
+    """One sample's place in its grammar. The matcher sees the marks around the reasoning, and none of its words.
+
+    One that `may_wait` and proves slow computes its masks on another thread, while its sequence sits out the steps.
+    """
 
     def __init__(
-        self, owner: Constraints, splitter: Splitter, matcher: Any, subject: str, budget: int | None, to_answer: bool
+        self,
+        owner: Constraints,
+        splitter: Splitter,
+        matcher: Any,
+        subject: str,
+        budget: int | None,
+        to_answer: bool,
+        may_wait: bool,
     ) -> None:
         self._owner, self._splitter, self._matcher, self._subject = owner, splitter, matcher, subject
         self._budget, self._to_answer = budget, to_answer
         self._forced: list[int] = []
+        self._may_wait, self._probation = may_wait, 0
+        self._prepared: Future[np.ndarray] | None = None  # the next token's mask
         self._end_reasoning_if_due()
 
     @property
@@ -101,9 +122,18 @@ class Constraint:
         """Whether the next token needs a mask."""
         return self._matcher is not None or bool(self._forced)
 
+    @property
+    def is_slow(self) -> bool:
+        return self._probation > 0
+
+    def prepare(self) -> bool:
+        """Starts on the next token's mask, and returns whether it is ready."""
+        self._prepared = self._prepared or _threads(os.getpid()).submit(self._mask_alone)
+        return self._prepared.done()
+
     def accept(self, token: int) -> bool:
         """Takes each token, a stop token too. Returns whether the grammar is complete."""
-        splitter, matcher = self._splitter, self._matcher
+        splitter, matcher, self._prepared = self._splitter, self._matcher, None
         is_mark, was_forced = token in splitter.marks, self._forced[:1] == [token]
         if splitter.section is Section.REASONING and not is_mark:
             self._budget = self._budget and self._budget - 1
@@ -120,14 +150,31 @@ class Constraint:
     @staticmethod
     def masks(constraints: Sequence["Constraint"]) -> np.ndarray:
         """int32 [constraints, words]: bit t % 32 of word t // 32 says whether token t may come next."""
-        masks = np.empty((len(constraints), -(-constraints[0]._owner.size // 32)), np.uint32)
-        matchers = [(each._matcher, row) for row, each in enumerate(constraints) if not each._fill(masks[row])]
+        masks, matchers = np.empty((len(constraints), constraints[0]._owner.words), np.uint32), []
+        for row, each in enumerate(constraints):
+            if each._prepared:
+                masks[row] = each._prepared.result()
+            elif not each._fill(masks[row]):
+                matchers.append((each._matcher, row))
+        began = perf_counter()
         if matchers:
             _executor(os.getpid()).unsafe_compute_mask_ptr(matchers, masks.ctypes.data, masks[0].nbytes, len(masks))
+        was_slow = perf_counter() - began > _SLOW_STEP_SECONDS * (1 + len(matchers) / 32)
         for matcher, row in matchers:
             if matcher.is_error():  # whichever token is drawn, `accept` reports the error
                 masks[row] = _ALL
+            if was_slow and constraints[row]._may_wait:  # each computes one mask alone, which shows who it was
+                constraints[row]._probation = 1
         return masks.view(np.int32)
+
+    def _mask_alone(self) -> np.ndarray:
+        mask, began = np.empty(self._owner.words, np.uint32), thread_time()
+        if not self._fill(mask):
+            self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+            if self._matcher.is_error():
+                mask[:] = _ALL
+        self._probation = _PROBATION if thread_time() - began > _SLOW_MASK_SECONDS else self._probation - 1
+        return mask
 
     def _fill(self, mask: np.ndarray) -> bool:
         """Writes the mask, unless it is the matcher's to compute."""
@@ -175,3 +222,8 @@ def _cause(matcher: Any) -> str:
 def _executor(process: int) -> Any:
     """One for each process: a forked child has none of its parent's threads."""
     return require("llguidance", extra="structured").LLExecutor()
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="mirgemm grammar")

@@ -4,12 +4,14 @@ import json
 import os
 import re
 import sys
+import threading
 from dataclasses import replace
 
 import pytest
 from engine_support import HARMONY, SMOLLM2, THINK, saying, talking
 
 from mirgemm import LLM, SamplingParams
+from mirgemm.text import constraint
 
 SCHEMA = {
     "type": "object",
@@ -84,3 +86,21 @@ def test_a_stop_that_cuts_a_grammars_text_short_is_not_called_one(llm, stops, te
     pytest.importorskip("llguidance")
     (result,) = llm.generate("a", saying("ébcd", regex="éb(cd)?", **stops))
     assert (result.text, result.finish_reason) == (text, reason)
+
+
+def test_a_stream_with_slow_masks_holds_up_no_other_and_keeps_its_bits(talker, device, monkeypatch):
+    pytest.importorskip("llguidance")
+    llm = LLM(talker, device=device, deterministic=True, kv_cache_tokens=256)
+    params = [SamplingParams(seed=1, logprobs=1, regex="[a-z]{9}"), SamplingParams(seed=2, max_tokens=9)]
+    expected, go_on, mask_alone = llm.generate(["a", "b"], params), threading.Event(), constraint.Constraint._mask_alone
+    monkeypatch.setattr(constraint, "_SLOW_STEP_SECONDS", -1)
+    monkeypatch.setattr(constraint.Constraint, "_mask_alone", lambda self: go_on.wait(60) and mask_alone(self))
+    with llm.session() as session:
+        slow, other = (session.generate(*each, streamed=True) for each in zip("ab", params, strict=True))
+        while not other.done:
+            session.wait()
+        assert sum(len(delta.token_ids) for delta in slow.deltas()) == 1
+        go_on.set()
+        while session.wait():
+            pass
+    assert [slow.result(), other.result()] == expected
