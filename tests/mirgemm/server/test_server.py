@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Literal
@@ -197,29 +198,34 @@ def test_soak(server):
     bad = b"{", b"[" * 999, {"messages": HI, "regex": "("}, {"messages": HI * 999}, {"messages": HI, "top_q": 1}
     alone = [server.ask(CHAT, body)[1]["choices"] for body in good]
 
+    def leave():
+        """The status comes with the stream's first token."""
+        with closing(server.send(COMPLETIONS, ENDLESS | {"stream": True})) as connection:
+            return connection.getresponse().status, None
+
     def visit(number):
         """Gives how often it was turned away."""
-        chance, refusals = random.Random(number), 0
-        if number % 5 == 0:
-            with closing(server.send(COMPLETIONS, ENDLESS | {"stream": True})) as connection:
-                return connection.getresponse().status == 429
+        chance, refusals, leaves = random.Random(number), 0, number % 5 == 0
         which, stream = chance.randrange(len(good)), chance.random() < 0.5
         body = chance.choice(bad) if number % 10 == 1 else good[which] | {"stream": stream}
-        while (response := server.ask(CHAT, body))[0] == 429:
+        while (response := leave() if leaves else server.ask(CHAT, body))[0] == 429:
             refusals += 1
-            wait_for(lambda: chance.random() < 0.1)
+            time.sleep(chance.uniform(0, min(0.1 * 2**refusals, count / 500)))
         status, answer = response
         assert status == (400 if number % 10 == 1 else 200), answer
-        if status == 200 and stream:
+        if leaves or status == 400:
+            return refusals
+        if stream:
             pieces = [chunk["choices"][0] for chunk in events(answer)]
             for choice in alone[which]:
                 text = "".join(each["delta"].get("content", "") for each in pieces if each["index"] == choice["index"])
                 assert text == choice["message"]["content"]
-        elif status == 200:
+        else:
             assert answer["choices"] == alone[which]
         return refusals
 
-    refusals, memory = 0, []
+    left = f'requests_total{{route="{COMPLETIONS}",status="499"}}'
+    refusals, memory, left_before = 0, [], server.metrics().get(left, 0)
     for part in range(2):
         with ThreadPoolExecutor(QUEUE + 16) as pool:
             refusals += sum(pool.map(visit, range(part * count // 2, (part + 1) * count // 2)))
@@ -228,6 +234,7 @@ def test_soak(server):
     print(f"{count} requests, {refusals} refusals; {memory[0]:.0f} MiB halfway and {memory[1]:.0f} MiB at the end")
     assert refusals and (count < 5000 or memory[1] < 1.02 * memory[0])
     metrics = server.metrics()
+    assert metrics[left] - left_before == count // 5
     assert metrics["time_to_first_token_seconds_count"] and metrics["time_between_tokens_seconds_count"]
     assert not any(re.search('status="5', name) for name in metrics)
     assert server.log.read_text().splitlines()[-1].startswith("Serving")  # no prompt, and no warning either
