@@ -41,8 +41,6 @@ __device__ void attend_decode(const Params& p) {
   values.load(page_at(id), slots_before(position, index));
   prefetch(next_id);
   const NewToken<C> token(p, position);
-  float scale = p.scale;
-  if constexpr (C::QUERY_PERIOD > 0) scale *= 1 + p.query_beta * __logf(1 + max(position, 0) / C::QUERY_PERIOD);
   if (p.split > 1) cute::cluster_wait();
 
   pdl_wait();
@@ -61,7 +59,7 @@ __device__ void attend_decode(const Params& p) {
     const bool last = index == position / PAGE;
     id = next_id, next_id = later_id, later_id = id_of(index + 3 * stride);
     if (last) keys.insert(position % PAGE, shared.vectors[token.KEY]);
-    softmax.score(keys, shared, slots_before(length, index), scale);
+    softmax.score(keys, shared, slots_before(length, index), p.scale);
     keys.load(page_at(id), slots_before(position, index + stride));
     if (last) values.insert(position % PAGE, shared.vectors[token.VALUE]);
     softmax.add(values);

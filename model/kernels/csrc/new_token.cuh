@@ -11,9 +11,11 @@ struct NewToken {
   static constexpr int KEY = C::HEADS, VALUE = C::HEADS + 1;
 
   float cos[PAIRS], sin[PAIRS];
+  float query_factor = 1;  // applied before the queries are rounded to BF16, as it is in a prefill
 
   // Needs nothing from the previous kernel.
   __device__ NewToken(const Params& p, int position) {
+    if constexpr (C::QUERY_PERIOD > 0) query_factor += p.query_beta * __logf(1 + max(position, 0) / C::QUERY_PERIOD);
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) {
       cos[i] = 1, sin[i] = 0;
@@ -44,7 +46,8 @@ struct NewToken {
     for (int round = 0; round < ROUNDS; ++round) {
       const int vector = round * C::WARPS + warp();
       if (vector > VALUE) break;
-      const float factor = (vector == VALUE ? C::VALUE_NORM : C::QK_NORM) ? inverse_rms(x[round], p.eps) : 1;
+      float factor = (vector == VALUE ? C::VALUE_NORM : C::QK_NORM) ? inverse_rms(x[round], p.eps) : 1;
+      if (vector < KEY) factor *= query_factor;
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) {
         const float a = x[round][i].x * factor * weights[round][i].x, b = x[round][i].y * factor * weights[round][i].y;
