@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from mirgemm.server.errors import ApiError
 
 # A chunk costs the event loop far more than a token does, and the engine's thread needs the same interpreter lock.
-_CHUNKS_A_SECOND = 8000
+_CHUNKS_A_SECOND = 4000
 _FEW_STREAMS = 32  # up to so many, each step's tokens go out at once
-_LONGEST_PAUSE = 0.05
+_LONGEST_PAUSE = 0.1
 
 
 class Admission:

@@ -20,7 +20,7 @@ from mirgemm.server.process import bound_socket, serve
 
 _POLICY: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9, "ignore_eos": True}
 _LONGEST_PROMPT, _LONGEST_ANSWER, _TEMPLATE_TOKENS = 2048, 768, 1280  # with room for text that encodes to more tokens
-_SINGLE = [(512, 512)] * 4
+_SINGLE = [(512, 512)] * 2
 _WARM_UP = [(40, 1 + index // 4) for index in range(300)]  # meets each batch size once
 
 
@@ -48,6 +48,8 @@ def host(args: Namespace, pipe: Connection) -> None:
             workloads = [_offline(llm, name, streams, writer.bodies(lengths)) for name, streams, lengths in plan]
         del llm, writer
         shared = subject.load(device, AsyncLLM, **options)
+    for token in range(checkpoint.description.vocab_size):  # each is decoded once; offline, the writer did that
+        shared.token_bytes(token)
     with bound_socket("127.0.0.1", 0) as listener:
         listener.listen()
         pipe.send((f"http://127.0.0.1:{listener.getsockname()[1]}/v1/chat/completions", workloads))
