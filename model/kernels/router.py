@@ -12,12 +12,16 @@ from mirgemm.model.kernels.dispatch import with_reference
 from mirgemm.model.kernels.rows import Norm, normalized
 
 _MOST_TOKENS, _MOST_OUTPUTS = 8, 512  # each token reads the whole weight from L2
+_MOST_PROGRAMS = 256  # about as many as an H100 runs at once
 _WEIGHTS = 1 << 14  # that one program holds in its registers
 
 
 def suits(x: Tensor, outputs: int) -> bool:
-    """Whether `norm_and_multiply` can take `x`, and is faster than two launches."""
-    return len(x) <= _MOST_TOKENS and outputs <= _MOST_OUTPUTS and _fits(x.shape[1]) and x.is_contiguous()
+    """Whether `norm_and_multiply` can take `x` in one wave of programs."""
+    tokens, width = x.shape
+    if tokens > _MOST_TOKENS or outputs > _MOST_OUTPUTS or not _fits(width) or not x.is_contiguous():
+        return False
+    return tokens * ceil_div(outputs, _rows(width)) <= _MOST_PROGRAMS
 
 
 def _reference(x: Tensor, norm: Norm, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
