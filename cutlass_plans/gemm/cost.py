@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -57,6 +57,8 @@ class Costs:
         """A tile that has not been timed gets an estimate from its size."""
         if fitted := self.tiles.get(tile_key(tile, encoding)):
             return fitted
+        if tile.folds:  # no sweep is deterministic, and folding adds little to the same tile's time
+            return self.of_tile(replace(tile, folds=False, pair=1), encoding)
         k_block = tile.rows / 64 * (55 + 1.8 * tile.tokens) * (1 if tile.wgmma else 1.4)
         return TileCost(k_block, 500 + 0.17 * tile.rows * tile.tokens, 2.1, 1.7, 1.0)
 

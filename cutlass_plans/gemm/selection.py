@@ -19,6 +19,7 @@ SPLITS = (1, 2, 3, 4, 6, 8)  # 8 is the largest cluster that every card has
 _FIXED_SPLIT_UNIT = 4  # K blocks. Every stage of a deterministic tile divides it.
 _FIXED_BLOCKS = 192  # that a deterministic split aims at: enough for an H100, and still one wave of clusters
 _STREAM_K_WAVES = 16  # after more, an idle last wave costs next to nothing
+_STREAM_K_X_BYTES = 24 << 20  # its blocks are each at another part of K, so L2 must hold all of the activations
 _LIKE_STOCK = Tile(128, 256, 1, wgmma=True, blocks=1, persistent=True, buffers=2, pair=2)  # and as fast as CUTLASS's
 
 
@@ -83,7 +84,7 @@ def choices_of(tile: Tile, spec: Spec, card: Card) -> list[Choice]:
 def _stream_k_grids(spec: Spec, tile: Tile, card: Card) -> list[int]:
     """The whole card, and for fewer tiles than that, grids that cut each tile evenly."""
     count, stages = tile.count(spec.tokens, spec.form.rows), ceil_div(spec.form.k_blocks, tile.k_blocks)
-    if count > _STREAM_K_WAVES * card.multiprocessors:
+    if count > _STREAM_K_WAVES * card.multiprocessors or 2 * spec.tokens * spec.form.in_features > _STREAM_K_X_BYTES:
         return []
     grids = {min(count * split, card.multiprocessors) for split in SPLITS[1:] if split <= stages}
     return sorted(grids, reverse=True)
