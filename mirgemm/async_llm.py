@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -53,12 +53,17 @@ class AsyncLLM(Driver):
         params: SamplingParams | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        preparing: asyncio.Semaphore | None = None,
         **chat: Any,
     ) -> AsyncGenerator[Delta, None]:
-        """The deltas of all samples. Tokens that arrive while the stream is not being read are joined in one."""
-        answer = await asyncio.to_thread(
-            self._prepare_stream, prompt, params, Chat(tools, chat_template_kwargs, **chat)
-        )
+        """The deltas of all samples. Tokens that arrive while the stream is not being read are joined in one.
+
+        `preparing` is held while another thread prepares the prompt.
+        """
+        options = Chat(tools, chat_template_kwargs, **chat)
+        async with preparing or nullcontext():
+            answer = await asyncio.to_thread(self._prepare_stream, prompt, params, options)
         with self._switchboard.call([answer]) as call:
             while not answer.done or call.changed:
                 await call.wait()

@@ -43,6 +43,8 @@ class OpenAITask(Task):
             job = requests.completion_job(flags | self._body, model)
         if job.stream:
             raise ApiError("stream must be false in a batch.", "stream", code="unsupported_value")
+        echoed = sum(len(llm.tokenize(each) if isinstance(each, str) else each) for each in job.echoes)
+        job = requests.bounded(job, llm.max_model_len, echoed)
         self._responder = Responder(job, self.defaults.model_name, llm, self._id, int(self.defaults.began.timestamp()))
         if job.chat is None:
             return [session.generate(prompt, job.params) for prompt in job.prompts]

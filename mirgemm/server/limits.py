@@ -10,6 +10,7 @@ MAX_NESTING = 128
 MAX_SAMPLES = 128  # `n`
 MAX_CHOICES = 1024  # `n` times the number of prompts
 MAX_TOP_LOGPROBS = 20
+MAX_ENTRIES = 1 << 21  # with logprobs or echo: the tokens of all choices, each with its likeliest ones
 MAX_STOPS, MAX_STOP_CHARACTERS = 64, 1024
 MAX_TOKEN_IDS = 1024  # in `logit_bias` or `stop_token_ids`
 MAX_TOOLS = 512

@@ -49,6 +49,10 @@ class Job:
     def choices(self) -> int:
         return len(self.prompts) * self.params.n
 
+    @property
+    def echoes(self) -> Sequence[Any]:
+        return self.prompts if self.echo else ()
+
 
 def chat_job(body: Mapping[str, Any], model: Model) -> Job:
     fields = Fields(body)
@@ -81,6 +85,24 @@ def completion_job(body: Mapping[str, Any], model: Model) -> Job:
     return _job(fields, body, model, policy | {"prompt_logprobs": top if echo else None}, prompts=prompts, echo=echo)
 
 
+def bounded(job: Job, context: int, echoed: int) -> Job:
+    """Refuses a job whose response could be too large. `echoed` counts the tokens of `job.echoes`.
+
+    A job with no `max_tokens` gets as many as the limit allows.
+    """
+    params = job.params
+    if params.logprobs is None and not job.echo:
+        return job
+    width = params.n * ((params.logprobs or 0) + 1)
+    if params.max_tokens is None:
+        return replace(job, params=replace(params, max_tokens=limits.MAX_ENTRIES // width))  # a chat echoes nothing
+    entries = width * (echoed + len(job.prompts) * min(params.max_tokens, context))
+    if entries > limits.MAX_ENTRIES:
+        message = f"Choices x (echoed + new tokens) x (logprobs + 1) is {entries}; the limit is {limits.MAX_ENTRIES}."
+        raise ApiError(f"{message} Ask for fewer in one request.", "echo" if params.logprobs is None else "logprobs")
+    return job
+
+
 def check_model(fields: Fields, model: Model) -> None:
     name = fields.take("model", str, model.name)
     if model.name not in (None, name):
@@ -100,8 +122,8 @@ def conversation(fields: Fields, model: Model) -> tuple[list[Any], dict[str, Any
     if not all(isinstance(tool, dict) and tool.get("type", "function") == "function" for tool in tools or ()):
         fields.refuse("tools", "an array of tools whose type is 'function'")
     variables = fields.take("chat_template_kwargs", dict, {})
-    if "chat_template" in variables:
-        raise ApiError("chat_template_kwargs cannot hold a chat_template.", "chat_template_kwargs")
+    for name in variables.keys() & {"chat_template", "tools"}:
+        raise ApiError(f"chat_template_kwargs cannot hold {name}.", "chat_template_kwargs")
     variables = _effort(fields, model.chat_template or "") | variables
     if (opens_reply := fields.take("add_generation_prompt", bool)) is not None:
         variables["add_generation_prompt"] = opens_reply

@@ -22,6 +22,8 @@ from mirgemm.server.responses import Json, Responder
 Body = Mapping[str, Any]
 Emit = Callable[[str], Awaitable[None]]  # sends server-sent events
 
+_PREPARED_AT_ONCE = 4  # of one request's prompts: all requests share the threads
+
 
 class Service:
     """A route's method gives the response's body, or None once it has sent a stream through `emit`.
@@ -76,8 +78,11 @@ class Service:
     async def _answer(self, job: Job, emit: Emit) -> Json | None:
         if job.choices > self.admission.limit:
             raise ApiError(f"n asks for {job.choices} choices, and the queue holds {self.admission.limit}.", "n")
+        with self._refusing(job.given):
+            sizes = [len(await self.llm.tokenize(each) if isinstance(each, str) else each) for each in job.echoes]
+            job = requests.bounded(job, self.llm.max_model_len, sum(sizes))
         responder = Responder(job, self.name, self.llm, uuid.uuid4().hex, int(time.time()))
-        deltas = [list[Delta]() for _ in job.prompts]
+        deltas, gate = [list[Delta]() for _ in job.prompts], asyncio.Semaphore(_PREPARED_AT_ONCE)
 
         async def take(prompt: int, delta: Delta) -> None:
             if not job.stream:
@@ -86,7 +91,7 @@ class Service:
                 await emit(events)
 
         with self.admission.places(job.choices - 1), self._refusing(job.given):
-            tasks = [asyncio.create_task(self._read(job, prompt, take)) for prompt in range(len(job.prompts))]
+            tasks = [asyncio.create_task(self._read(job, prompt, gate, take)) for prompt in range(len(job.prompts))]
             try:
                 await asyncio.gather(*tasks)
             finally:
@@ -99,10 +104,13 @@ class Service:
             return responder.whole(list(map(_joined, deltas)))
         return await asyncio.to_thread(lambda: responder.whole(list(map(_joined, deltas))))
 
-    async def _read(self, job: Job, prompt: int, take: Callable[[int, Delta], Awaitable[None]]) -> None:
+    async def _read(
+        self, job: Job, prompt: int, gate: asyncio.Semaphore, take: Callable[[int, Delta], Awaitable[None]]
+    ) -> None:
         began, latest, metrics = time.perf_counter(), dict[int, float](), self.metrics
         resting = began
-        async with aclosing(self.llm.stream(job.prompts[prompt], job.params, **(job.chat or {}))) as stream:
+        stream = self.llm.stream(job.prompts[prompt], job.params, preparing=gate, **(job.chat or {}))
+        async with aclosing(stream):
             async for delta in stream:
                 now = time.perf_counter()
                 if delta.index not in latest:

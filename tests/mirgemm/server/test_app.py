@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from server_support import CHAT, COMPLETIONS, HI, chatting
@@ -72,3 +73,29 @@ def test_a_failure_is_logged_without_its_message(llm, monkeypatch, caplog):
     monkeypatch.setattr(llm._frontend.template, "render", lambda messages, *_, **__: {}[messages[0]["content"]])
     status, _ = asyncio.run(call(llm, CHAT, {"messages": [{"role": "user", "content": "my secret"}]}))
     assert status == 500 and "KeyError" in caplog.text and "secret" not in caplog.text
+
+
+def test_an_echo_counts_toward_the_size_of_a_response(llm, monkeypatch):
+    monkeypatch.setattr("mirgemm.server.limits.MAX_ENTRIES", 100)
+    request = {"prompt": "abcdefgh", "echo": True, "logprobs": 1, "max_tokens": 1}
+    assert asyncio.run(call(llm, COMPLETIONS, request))[0] == 200
+    status, (body,) = asyncio.run(call(llm, COMPLETIONS, request | {"n": 8}))
+    assert status == 400 and "the limit is 100" in body
+
+
+def test_many_prompts_leave_threads_for_other_requests(llm, monkeypatch):
+    answered, prepare = threading.Event(), llm._prepare_stream
+    monkeypatch.setattr(
+        llm, "_prepare_stream", lambda text, *a: (text == "a" or answered.wait(60)) and prepare(text, *a)
+    )
+
+    async def both():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(5))
+        many = asyncio.create_task(call(llm, COMPLETIONS, {"prompt": ["b"] * 8, "max_tokens": 1}))
+        await asyncio.sleep(0.1)
+        status, _ = await call(llm, COMPLETIONS, {"prompt": "a", "max_tokens": 1})
+        assert status == 200 and not many.done()
+        answered.set()
+        assert (await many)[0] == 200
+
+    asyncio.run(both())

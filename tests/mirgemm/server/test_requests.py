@@ -9,7 +9,7 @@ from server_support import HI
 from mirgemm import SamplingParams
 from mirgemm.server.errors import ApiError
 from mirgemm.server.limits import parse_body
-from mirgemm.server.requests import Model, chat_job, completion_job
+from mirgemm.server.requests import Model, bounded, chat_job, completion_job
 
 MODEL = Model("tiny", SamplingParams(temperature=0), "")
 
@@ -23,7 +23,8 @@ MODEL = Model("tiny", SamplingParams(temperature=0), "")
         ("modalities", ["audio"]), ("chat_template", "{{ 1 }}"), ("chat_template_kwargs", {"chat_template": ""}),
         ("reasoning_effort", "low"), ("tools", [{"type": "custom"}]), ("logits_processors", []), ("choice", []),
         ("response_format", {"type": "xml"}), ("response_format", {"type": "json_schema"}),
-        ("stream_options", {"a": 1}), ("messages", [{"role": "narrator", "content": "a"}]),
+        ("chat_template_kwargs", {"tools": []}), ("stream_options", {"a": 1}),
+        ("messages", [{"role": "narrator", "content": "a"}]),
     ],
 )  # fmt: skip
 def test_a_field_that_cannot_be_honoured_is_named(name, value):
@@ -38,6 +39,15 @@ def test_a_field_that_cannot_be_honoured_is_named(name, value):
 def test_the_same_for_a_completion(name, value):
     with pytest.raises(ApiError, match=name):
         completion_job({"prompt": "a", name: value}, MODEL)
+
+
+def test_a_response_is_bounded():
+    scoring = completion_job({"prompt": [[1]] * 64, "echo": True, "logprobs": 1, "max_tokens": 1}, MODEL)  # lm-eval's
+    assert bounded(scoring, 8192, echoed=64 * 8191) == scoring
+    chat = {"messages": HI, "logprobs": True, "top_logprobs": 15, "n": 128}
+    assert bounded(chat_job(chat, MODEL), 8192, echoed=0).params.max_tokens == 1024
+    with pytest.raises(ApiError, match="the limit is"):
+        bounded(chat_job(chat | {"max_tokens": 1025}, MODEL), 8192, echoed=0)
 
 
 def test_defaults_and_fields_that_ask_for_nothing():
