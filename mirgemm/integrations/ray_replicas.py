@@ -1,6 +1,8 @@
 """`mirgemm generate --replicas`: one engine in each Ray actor. Only this machine needs to see the files."""
 
 import os
+import sys
+import traceback
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,12 +67,15 @@ class _Replica:
         self._answerer = Answerer(LLM(placement.model, **placement.options))
         return self._answerer.capacity
 
-    def exchange(self, tasks: list[Task]) -> list[Result]:
+    def exchange(self, tasks: list[Task]) -> list[Result] | str:
+        """Text is the error of an engine that has failed for good, which is a death like any other."""
+        llm, results = self._answerer.llm, []
         try:
-            return self._answerer.exchange(tasks)
-        finally:
-            if self._answerer.llm.error:  # an engine that has failed for good is a death like any other
-                os._exit(1)
+            results = self._answerer.exchange(tasks)
+        except Exception:
+            if llm.error is None:
+                raise
+        return results if llm.error is None else "".join(traceback.format_exception(llm.error))
 
 
 class _Pool:
@@ -98,10 +103,14 @@ class _Pool:
         replica, errors = self._calls.pop(call), self._ray.exceptions
         try:
             reply = self._ray.get(call)
-        except (errors.RayActorError, errors.OutOfMemoryError):
-            self._failed_loads += self._capacities.pop(replica, None) is None
+        except (errors.RayActorError, errors.OutOfMemoryError) as error:
+            self._failed_loads += replica not in self._capacities
             if self._failed_loads >= _LOADS + len(self._calls):
                 raise
+            reply = str(error)
+        if isinstance(reply, str):
+            print(f"A replica died: {reply.strip()}", file=sys.stderr)
+            self._capacities.pop(replica, None)
             self._ray.kill(replica)
             self.start()
             return self._dealer.died(replica)
