@@ -16,9 +16,9 @@ from itertools import islice
 from pathlib import Path
 
 from mirgemm.batch.progress import Progress
-from mirgemm.batch.source import Source, fingerprint
+from mirgemm.batch.source import Source, file_digest, fingerprint
 from mirgemm.batch.state import CannotResume, State
-from mirgemm.batch.tables import is_table, write_table
+from mirgemm.batch.tables import Table, is_table, write_table
 from mirgemm.batch.task import Line, Result
 
 _PROGRESS = ".progress", ".progress-wal", ".progress-journal"  # the last two are SQLite's own
@@ -66,6 +66,8 @@ class Output:
             raise CannotResume(f"{path.name}.progress, which had its results, is gone")
         earlier = State.load(state) if has_results or not is_empty else job
         earlier.check_same_job(job, retry)
+        if source.table:
+            self._checked_table()
 
         self.began, self._written = earlier.began, 0 if source.table else self._count_lines()
         self._record_input(is_mended=earlier.input != job.input)
@@ -80,7 +82,7 @@ class Output:
             if not (retry and result.failed):
                 self.done, self.errors = self.done + 1, self.errors + result.failed
         if self.done < source.count:
-            self._progress.set_note("table is current", False)
+            self._progress.set_note("table's input", None)
 
     def missing(self) -> Iterator[Line]:
         """The lines that need a result. Each is still what it was when the job began."""
@@ -104,16 +106,35 @@ class Output:
     def finish(self) -> None:
         """Writes a table, or the lines again if some are to be replaced."""
         table, texts = self._source.table, (result.text for result in self._results() if result)
-        if table and not (self._progress.note("table is current") and self._file.tell()):
-            for _ in self._checked_lines():
-                pass
-            with self._replacing() as partial:
-                write_table(partial, self._path.suffix.lower(), table, texts, self._columns)
-            self._progress.set_note("table is current", True)
-        elif not table and self._progress.first_place() is not None:
+        self._source.check_at_end()
+        if table:
+            self._write_table(table, texts)
+        elif self._progress.first_place() is not None:
             with self._replacing() as partial, open(partial, "wb") as file:
                 file.writelines(text.encode() + b"\n" for text in texts)
             self._progress.drop(0, self._written)
+
+    def _write_table(self, table: Table, texts: Iterator[str]) -> None:
+        """Unless it is there already, made of these results and this input."""
+        progress, found, input = self._progress, self._checked_table(), self._source.file_digest
+        if (found, input) == (progress.note("table"), progress.note("table's input")):
+            return
+        with self._replacing() as partial:
+            write_table(partial, self._path.suffix.lower(), table, texts, self._columns)
+            with progress.transaction():  # before the replacement, which a kill may prevent
+                progress.set_note("previous table", found)
+                progress.set_note("table", file_digest(partial))
+                progress.set_note("table's input", input)
+
+    def _checked_table(self) -> str | None:
+        """The output's digest, or None if it is empty. What its user has changed is never overwritten."""
+        if not self._path.stat().st_size:
+            return None
+        if (digest := file_digest(self._path)) not in map(self._progress.note, ("table", "previous table")):
+            raise CannotResume(
+                "it was changed after it was written (an empty file in its place gets the results again)"
+            )
+        return digest
 
     def _results(self) -> Iterator[Result | None]:
         """The newest for each place."""
@@ -148,7 +169,7 @@ class Output:
             progress.set_fingerprints(source.fingerprints())
             progress.set_note("input", source.digest)
             if is_mended:
-                progress.set_note("table is current", False)
+                progress.set_note("table's input", None)
 
     def _checked_lines(self) -> Iterator[Line]:
         source, count = self._source, 0

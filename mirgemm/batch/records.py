@@ -9,6 +9,7 @@ from mirgemm import LLM, Answer, Completion, SamplingParams, Session
 from mirgemm.batch.json_lines import json_object
 from mirgemm.batch.task import Defaults, Json, Task, check_fields, whole_numbers
 from mirgemm.server.fields import Fields
+from mirgemm.server.limits import MAX_NESTING, is_too_deep
 from mirgemm.server.requests import response_schema
 
 SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams)) - {"logits_processors"}
@@ -40,7 +41,12 @@ class RowTask(Task):
     """A table's cell: text, token ids or messages. The row's other cells join the result when the table is written."""
 
     def read(self) -> None:
-        self._cell = json.loads(self.line.text)
+        try:
+            self._cell = json.loads(self.line.text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"The messages are not valid JSON: {error}.") from None
+        if isinstance(self._cell, list) and is_too_deep({"messages": self._cell}):
+            raise ValueError(f"The messages are nested more deeply than the limit of {MAX_NESTING}.")
         if not self._cell or (isinstance(self._cell, str) and self._cell.isspace()):
             raise ValueError("The prompt is empty.")
 

@@ -31,6 +31,7 @@ class Source:
             raise ValueError(f"The input {path} is not a file." if path.exists() else f"There is no file {path}.")
         if prompt_column is not None and not is_table(path):
             raise ValueError(f"--prompt-column is for an input that ends in .csv, .tsv or .parquet, not {path.name}.")
+        self.file_digest = file_digest(path) if is_table(path) else None  # its other columns are part of the output
         self.path, self.table = path, Table(path, prompt_column) if is_table(path) else None
         self.task = self._format()
         digest = hashlib.sha256()
@@ -46,6 +47,13 @@ class Source:
         yield from map(fingerprint, self._digested(digest.update))
         if digest.hexdigest() != self.digest:
             raise self.changed("it was still being written")
+
+    def check_at_end(self) -> None:
+        """For changes that the requests' fingerprints do not show."""
+        if self.table and file_digest(self.path) != self.file_digest:
+            raise self.changed("the table was saved again")
+        if not self.table and (count := sum(1 for _ in self.lines())) > self.count:
+            raise self.changed(f"it had {self.count} requests, and has {count}")
 
     def changed(self, how: str) -> ValueError:
         return ValueError(f"The input {self.path} changed during the run: {how}. The results so far are kept.")
@@ -83,6 +91,11 @@ class Source:
             kind = "CSV" if set(first_line) & set(b",;\t") else "plain text"
             return f"{kind}, not JSON Lines. A table has a header, and its name ends in .csv or .tsv"
         return None
+
+
+def file_digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def fingerprint(line: Line) -> bytes:

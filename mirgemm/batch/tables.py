@@ -4,6 +4,7 @@ import base64
 import csv
 import json
 import math
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,8 @@ LONGEST_ROW = 1 << 22  # bytes of CSV; pyarrow reads blocks of this size, some o
 
 _ROWS = 4096  # of a batch
 _USUAL_COLUMNS = "prompt", "messages"
+_TEXTS_AND_LISTS = "string", "large_string", "string_view", "list", "large_list", "fixed_size_list"
+_ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 def is_table(path: Path) -> bool:
@@ -46,15 +49,20 @@ class Table:
         self.column = found[0]
         kind, types = self.schema.field(self.column).type, _arrow().types
         kind = kind.value_type if types.is_dictionary(kind) else kind
-        if "string" not in str(kind) and "list" not in str(kind):
+        if not any(getattr(types, f"is_{name}")(kind) for name in _TEXTS_AND_LISTS):
             raise ValueError(f"{path}: the column {self.column!r} holds {kind}; expected text, token ids or messages.")
 
     def prompts(self) -> Iterator[tuple[int, str]]:
         """Each as JSON, with the number of its row."""
         cells = (cell for batch in self.batches([self.column]) for cell in batch[self.column].to_pylist())
+        has_messages = self.column.strip().casefold() == "messages"
         for number, cell in enumerate(cells, 1):
-            # The line ends inside a CSV's cell are those of the program that saved it.
-            yield number, _json(cell.replace("\r\n", "\n").replace("\r", "\n") if self._is_csv else without_nulls(cell))
+            if has_messages and isinstance(cell, str) and _ARRAY_OF_OBJECTS.match(cell):
+                yield number, cell  # JSON already, or an error of its row
+            elif self._is_csv:  # the line ends inside a cell are those of the program that saved it
+                yield number, _json(cell.replace("\r\n", "\n").replace("\r", "\n"))
+            else:
+                yield number, _json(without_nulls(cell))
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[Any]:
         """They have at least these columns."""

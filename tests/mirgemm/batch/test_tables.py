@@ -10,6 +10,7 @@ from batch_support import Job
 
 from mirgemm import LLM, SamplingParams
 from mirgemm.batch import tables
+from mirgemm.batch.output import Output
 from mirgemm.batch.source import Source
 
 arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
@@ -44,9 +45,17 @@ def test_a_csv_keeps_its_cells_and_gains_the_answers(job, monkeypatch):
     job.input.write_text(CSV.replace("008,", "008,NA"))
     assert job.run_until(monkeypatch, 9, *flags, "--retry-errors") == [1]
     assert [row["output_text"] for row in rows_of(job.output)] == [wanted[0], wanted[2], wanted[2]]
+    before = job.output.read_bytes()
+    job.input.write_text(job.input.read_text().replace("009", "010"))
+    assert job.run_until(monkeypatch, 9, *flags) == []
+    assert [row["id"] for row in rows_of(job.output)] == ["007", "008", "010"]
+    after = job.output.read_bytes()
+    for left in before, b"":  # by a kill before the replacement, or by the user
+        job.output.write_bytes(left)
+        assert job.run_until(monkeypatch, 9, *flags) == [] and job.output.read_bytes() == after
     job.output.write_text("labels that the user has corrected")
-    job.run(*flags)
-    assert job.output.read_text() == "labels that the user has corrected"
+    job.assert_refused("was changed after", *flags)
+    job.assert_refused("was changed after", *flags, "--retry-errors")
     job.progress.unlink()
     job.assert_refused("is gone", *flags)
 
@@ -98,3 +107,36 @@ def test_a_csv_that_could_be_misread_is_refused(tmp_path, saved, message):
     (path := tmp_path / "in.csv").write_bytes(saved)
     with pytest.raises(ValueError, match=message):
         Source(path, "text")
+
+
+def test_messages_as_json_text_are_a_chat(job):
+    job = job("in.csv", "out.jsonl")
+    cells = (
+        "Messages",
+        "[a]",
+        '[{"role": "user", "content": "[a]"}]',
+        "[{'role': 'user'}]",
+        '[{"a":' * 99 + "1" + "}]" * 99,
+    )
+    with open(job.input, "w", newline="") as file:
+        csv.writer(file).writerows([cell] for cell in cells)
+    text, chat, spoilt, deep = job.run("--logprobs", 0)
+    assert chat["output_logprobs"] and chat["output_logprobs"] == text["output_logprobs"]
+    assert "not valid JSON" in spoilt["output_error"] and "nested" in deep["output_error"]
+
+
+def test_a_column_of_structs_is_refused(tmp_path):
+    parquet.write_table(arrow.table({"prompt": [{"text": "a"}]}), path := tmp_path / "in.parquet")
+    with pytest.raises(ValueError, match="holds struct"):
+        Source(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "line"), [("in.csv", "prompt\n", "a\n"), ("in.jsonl", "", '{"prompt": "a"}\n')]
+)
+def test_a_request_that_is_appended_during_the_run_is_an_error(job, monkeypatch, name, head, line):
+    job, add = job(name, "out.jsonl"), Output.add
+    job.input.write_text(head + line)
+    monkeypatch.setattr(Output, "add", lambda *given: (add(*given), job.input.write_text(head + 2 * line)))
+    status, _, errors = job.command(*job.arguments)
+    assert status == 1 and "changed during the run" in errors
