@@ -18,6 +18,15 @@ _COMMANDS = {
     "precompile": "build, with no GPU, a bundle of all the binaries that a model needs",
     "plans": "list, verify or clear a bundle or the cache, or test the plans on this GPU",
 }
+# Flags of `generate`, with the shortest abbreviation that each had before a newer flag began with the same letters.
+_ABBREVIATED = {
+    "--output": "--o",
+    "--chat-template-kwargs": "--c",
+    "--presence-penalty": "--pr",
+    "--min-p": "--mi",
+    "--logprobs": "--l",
+    "--enable-prefix-caching": "--e",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(f"mirgemm {name}", description=command.__doc__)
     command.add_arguments(parser)
     # Prompts may stand before or after the options.
-    args = (parser.parse_intermixed_args if name == "generate" else parser.parse_args)(argv[1:])
+    args = parser.parse_intermixed_args(_spelled_out(argv[1:])) if name == "generate" else parser.parse_args(argv[1:])
     try:
         command.run(args)
     except BrokenPipeError:  # `| head` has seen enough
@@ -40,6 +49,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(error, file=sys.stderr)
         return 1
     return 0
+
+
+def _spelled_out(words: Sequence[str]) -> list[str]:
+    def whole(word: str) -> str:
+        name, equals, value = word.partition("=")
+        flags = (flag for flag, shortest in _ABBREVIATED.items() if flag.startswith(name) and name.startswith(shortest))
+        return next(flags, name) + equals + value
+
+    end = words.index("--") if "--" in words else len(words)
+    return [*map(whole, words[:end]), *words[end:]]
 
 
 class _ShowVersion(argparse.Action):

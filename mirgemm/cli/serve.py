@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--served-model-name", metavar="NAME", help="what requests call the model (default: MODEL)")
     add("--max-queue", type=positive_integer, default=DEFAULT_QUEUE, metavar="N",
         help=f"choices running or waiting, past which a request gets 429 (default: {DEFAULT_QUEUE})")  # fmt: skip
+    add("--seed", type=int, help="for the requests that have none")
     add_engine_arguments(parser)
 
 
@@ -31,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     from mirgemm.server.process import bound_socket, serve
 
     with bound_socket(args.host, args.port) as listener:
-        llm = AsyncLLM(args.model, **llm_options(args))
+        llm = AsyncLLM(args.model, seed=args.seed, **llm_options(args))
         try:
             serve(llm, listener, args.served_model_name or args.model, api_key, args.max_queue)
         finally:

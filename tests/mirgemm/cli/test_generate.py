@@ -5,6 +5,7 @@ import io
 import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 from engine_support import ROOT
@@ -47,6 +48,21 @@ def test_options_reach_the_engine(command, talker):
 def test_an_error_prints_its_message_alone(command, talker, arguments, message):
     status, out, errors = command("generate", talker, *SMALL, *arguments)
     assert (status, out) == (1, "") and message in errors and "Traceback" not in errors
+
+
+def test_newer_flags_take_no_abbreviation_from_older_ones(command, monkeypatch):
+    monkeypatch.setattr(generate, "run", run := Mock())
+    command("generate", "m", "--out", "x", "--ch={}", "--pr", 1, "--min", 0.5, "--log", 2, "--en", "--output-p", "y")
+    wanted = {"presence_penalty": 1, "min_p": 0.5, "logprobs": 2, "enable_prefix_caching": True, "output_prefix": "y"}
+    (args,) = run.call_args.args
+    assert args.output.name == "x" and wanted.items() <= vars(args).items()
+
+
+def test_the_servers_seed_reaches_the_engine(command, monkeypatch):
+    pytest.importorskip("fastapi")
+    monkeypatch.setattr("mirgemm.async_llm.AsyncLLM", load := Mock(side_effect=ValueError))
+    command("serve", "m", "--port", 0, "--seed", 1)
+    assert load.call_args.kwargs["seed"] == 1
 
 
 def test_a_missing_folder(command):
