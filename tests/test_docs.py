@@ -5,7 +5,6 @@ The line `<!-- needs a GPU -->` before an example leaves it to the GPU's run, an
 
 import os
 import re
-from contextlib import nullcontext
 from importlib.util import find_spec
 
 import pytest
@@ -14,7 +13,6 @@ from engine_support import ROOT, talking
 
 import cutlass_plans
 import mirgemm
-from mirgemm.integrations.ray_cluster import cluster
 
 EXAMPLE = re.compile(r"(?:^<!-- (.*?) -->\n)?^```python\n((?s:.*?))^```", re.MULTILINE)
 HUB_ID = re.compile(r'"(HuggingFaceTB|openai|meta-llama|Qwen|nvidia|google)/[\w.-]+"')
@@ -35,8 +33,7 @@ def test_the_examples_run(page, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    with cluster(1) if "ray" in imported else nullcontext():
-        exec(compile(source, page.name, "exec"), {"__name__": "example"})
+    exec(compile(source, page.name, "exec"), {"__name__": "example"})
 
 
 def test_every_link_leads_to_a_file_and_its_heading():
