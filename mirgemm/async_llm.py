@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mappin
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from mirgemm.answer import Answer, OpenAnswers
 from mirgemm.completion import Completion, Delta
@@ -20,6 +20,8 @@ from mirgemm.spellings import also_spelled
 from mirgemm.text.chat import Chat
 from mirgemm.text.messages import Conversation
 
+Prepared = TypeVar("Prepared")
+
 
 class AsyncLLM(Driver):
     """Takes the arguments of `LLM`. A cancelled task or a dropped stream ends its own requests, and no others."""
@@ -28,7 +30,7 @@ class AsyncLLM(Driver):
     async def generate(
         self, prompts: Prompt | Iterable[Prompt], params: Params = None, *, use_tqdm: bool | None = False
     ) -> list[Completion]:
-        return await self._complete(await asyncio.to_thread(self._prepare_all, prompts, params, None), use_tqdm)
+        return await self._complete(await self._prepared(self._prepare_all, prompts, params, None), use_tqdm)
 
     @also_spelled(sampling_params="params", messages="conversations")
     async def chat(
@@ -42,9 +44,7 @@ class AsyncLLM(Driver):
         **chat: Any,
     ) -> list[Completion]:
         options = Chat(tools, chat_template_kwargs, **chat)
-        return await self._complete(
-            await asyncio.to_thread(self._prepare_all, conversations, params, options), use_tqdm
-        )
+        return await self._complete(await self._prepared(self._prepare_all, conversations, params, options), use_tqdm)
 
     @also_spelled(sampling_params="params")
     async def stream(
@@ -63,7 +63,7 @@ class AsyncLLM(Driver):
         """
         options = Chat(tools, chat_template_kwargs, **chat)
         async with preparing or nullcontext():
-            answer = await asyncio.to_thread(self._prepare_stream, prompt, params, options)
+            answer = await self._prepared(self._prepare_stream, prompt, params, options)
         with self._switchboard.call([answer]) as call:
             while not answer.done or call.changed:
                 await call.wait()
@@ -80,16 +80,16 @@ class AsyncLLM(Driver):
 
     async def update_weights(self, named_tensors: NamedTensors) -> None:
         """Another thread reads the tensors, on the default stream. It finishes even if the task is cancelled."""
-        await asyncio.to_thread(self._rollouts.update_weights, named_tensors)
+        await self._after_earlier_calls(self._rollouts.update_weights, named_tensors)
 
     async def sleep(self, level: int = 1) -> None:
-        await asyncio.to_thread(self._rollouts.sleep, level)
+        await self._after_earlier_calls(self._rollouts.sleep, level)
 
     async def wake_up(self, tags: Iterable[str] | None = None) -> None:
-        await asyncio.to_thread(self._rollouts.wake_up, tags)
+        await self._after_earlier_calls(self._rollouts.wake_up, tags)
 
     async def reset_prefix_cache(self) -> bool:
-        await asyncio.to_thread(self._rollouts.reset_prefix_cache)
+        await self._after_earlier_calls(self._rollouts.reset_prefix_cache)
         return True
 
     async def aclose(self) -> None:
@@ -105,6 +105,25 @@ class AsyncLLM(Driver):
     @cached_property
     def _switchboard(self) -> "_Switchboard":
         return _Switchboard(self._engine)
+
+    @cached_property
+    def _arrivals(self) -> set[asyncio.Future[None]]:
+        """One for each call that has begun, but whose requests have not reached the engine."""
+        return set()
+
+    async def _prepared(self, prepare: Callable[..., Prepared], *arguments: Any) -> Prepared:
+        """The caller must submit the requests before its next `await`."""
+        self._arrivals.add(arrival := asyncio.get_running_loop().create_future())
+        try:
+            return await asyncio.to_thread(prepare, *arguments)
+        finally:
+            self._arrivals.remove(arrival)
+            arrival.set_result(None)
+
+    async def _after_earlier_calls(self, work: Callable[..., object], *arguments: Any) -> None:
+        if earlier := [each for each in self._arrivals.copy() if each.get_loop() is asyncio.get_running_loop()]:
+            await asyncio.wait(earlier)
+        await asyncio.to_thread(work, *arguments)
 
     async def _complete(self, answers: list[Answer], use_tqdm: bool | None) -> list[Completion]:
         results: dict[Answer, Completion] = {}

@@ -161,7 +161,12 @@ class Driver:
         return self._frontend.chat_answer(item, params, chat, streamed)
 
     def _prepare_stream(self, item: Any, params: SamplingParams | None, chat: Chat) -> Answer:
-        return self._prepare(item, params, chat if _is_conversation(item) else None, streamed=True)
+        (policy,) = _policies(params, 1)
+        if _is_conversation(item):
+            return self._prepare(item, policy, chat, streamed=True)
+        if chat != Chat(chat.tools, chat.chat_template_kwargs):  # these two have always been left unused by a prompt
+            raise ValueError("tool_choice and the arguments for a chat template need a conversation, not a prompt.")
+        return self._prepare(item, policy, None, streamed=True)
 
     def _prepare_all(self, given: Any, params: Params, chat: Chat | None) -> list[Answer]:
         """For one prompt or conversation, or a list of them."""

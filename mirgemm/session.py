@@ -42,7 +42,11 @@ class Session:
         """Waits until some answers have grown or are done, and returns them. With none unfinished it returns []."""
         if self._unsent:
             unsent, self._unsent = self._unsent, []
-            self._open.submit(unsent, self._inbox.put)
+            try:
+                self._open.submit(unsent, self._inbox.put)
+            except BaseException:  # no update may ever come for them, and the next call would wait for ever
+                self._open.cancel(unsent)
+                raise
         while self._open:
             if changed := self._open.take(self._inbox.get()):
                 return changed

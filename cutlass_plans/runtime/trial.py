@@ -44,7 +44,7 @@ def put_on_trial(kernels: Iterable[Kernel], device: int, check: Check) -> None:
         tried = "; ".join(f"{name} {', '.join(versions)}" for name, versions in TRIED_TOOLCHAINS.items())
         raise PlanError(
             f"{failure.name}, as compiled by {toolchains}, is wrong on cuda:{device}: {failure.how}. "
-            f"Install a compiler that is known to work ({tried}), and then run: {discard(failure.suspects)}"
+            f"Install a compiler that is known to work ({tried}), leave Python, and run: {discard(failure.suspects)}"
         )
     _passed.update((binary, device) for binary in binaries.values())
 

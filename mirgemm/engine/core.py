@@ -224,7 +224,8 @@ class _Drawn:
 
     def __init__(self, outputs: Outputs) -> None:
         self.tokens: list[int] = [] if outputs.tokens is None else outputs.tokens.tolist()
-        self.scores, self.errors = list(_rows(outputs.logprobs)) if outputs.logprobs else [], outputs.errors
+        self.scores, self.errors = list(_rows(outputs.logprobs)) if outputs.logprobs else [], dict(outputs.errors)
+        outputs.errors.clear()  # the worker keeps its last outputs, and an error's traceback would keep the LLM alive
 
 
 def _rows(logprobs: Logprobs) -> Iterable[tuple[list[float], list[int]]]:

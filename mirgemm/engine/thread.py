@@ -156,6 +156,8 @@ class Engine:
                 self._add(message)
             elif isinstance(message, _Cancellation):
                 self._cancel(message)
+            elif message.ended.is_set():  # its caller was interrupted while it waited
+                pass
             elif self._core.is_idle:
                 self._core.worker.streams.drain()
                 message.begun.set()

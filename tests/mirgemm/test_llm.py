@@ -1,17 +1,20 @@
 """`LLM` as its users call it."""
 
+import gc
 import json
 import logging
 import math
 import subprocess
 import sys
+import weakref
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from engine_support import ROOT, edit_json, has_all_pages, saying
+from engine_support import ROOT, edit_json, eventually, has_all_pages, saying
 
 from cutlass_plans import PlanError
 from mirgemm import LLM, CheckpointError, SamplingParams, devices
@@ -243,3 +246,30 @@ def test_a_session_takes_requests_while_others_run(llm):
         left = session.generate("c")
     assert ([delta.text for delta in first.deltas()], second.result().text) == (["bcdef"], "xy")
     assert "cancelled" in str(left.error) and has_all_pages(llm)
+
+
+def test_a_session_of_a_closed_llm_has_nothing_left_to_wait_for(llm):
+    with llm.session() as session:
+        llm.close()
+        answer = session.generate("a")
+        with pytest.raises(ValueError, match="closed"):
+            session.wait()
+        assert answer.done and not session.unfinished and session.wait() == []
+
+
+def test_a_stream_takes_a_list_of_one_policy_and_refuses_a_chats_arguments_for_a_prompt(llm):
+    assert "".join(llm.stream("b", [saying("xy")])) == "xy"
+    with pytest.raises(ValueError, match="need a conversation"):
+        list(llm.stream("b", continue_final_message=True))
+
+
+def test_an_llm_is_freed_though_its_last_step_failed_in_a_processor(talker):
+    def fail(*_):
+        raise KeyError
+
+    llm = LLM(talker, device="cpu", kv_cache_tokens=64)
+    with suppress(KeyError):
+        llm.generate("a", SamplingParams(max_tokens=1, logits_processors=[fail]))
+    alive = weakref.ref(llm)
+    del llm
+    assert eventually(lambda: gc.collect() >= 0 and alive() is None)

@@ -5,6 +5,7 @@ import math
 import shutil
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import family_support
 import pytest
@@ -14,6 +15,7 @@ from engine_support import eventually
 from safetensors.torch import load_file, save_file
 
 from mirgemm import LLM, AsyncLLM, SamplingParams, load_weight
+from mirgemm.engine import thread
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.export import export
 
@@ -227,3 +229,31 @@ def test_processed_logprobs_are_those_of_the_distribution_that_was_sampled(start
     assert sampled.logprobs == [finite[sampled.token_ids[0]]]
     with pytest.raises(ValueError, match="logprobs_mode is 'raw_logits'"):
         start(dense, logprobs_mode="raw_logits")
+
+
+def test_a_sleep_waits_for_calls_that_are_still_being_tokenized(dense):
+    async def main():
+        async with AsyncLLM(dense, device="cpu", **LIMITS) as llm:
+            tasks = [asyncio.create_task(llm.generate(PROMPT, replace(GREEDY, max_tokens=1))) for _ in range(8)]
+            await asyncio.sleep(0)
+            await llm.sleep()
+            return [len(result.token_ids) for (result,) in await asyncio.gather(*tasks)]
+
+    assert asyncio.run(main()) == [1] * 8
+
+
+def test_an_interrupted_pause_holds_up_no_later_request(dense, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    llm, done = LLM(dense, device="cpu", **LIMITS), threading.Event()
+    slow = replace(GREEDY, max_tokens=50, logits_processors=[lambda _, logits: (done.wait(0.1), logits)[1]])
+    monkeypatch.setattr(thread._Pause, "begun", SimpleNamespace(wait=interrupt, set=lambda: None))
+    with llm, llm.session() as session:
+        session.generate(PROMPT, slow, streamed=True)
+        session.wait()
+        with pytest.raises(KeyboardInterrupt):
+            llm.reset_prefix_cache()
+        llm.generate(PROMPT, replace(GREEDY, max_tokens=1))
+        assert llm.stats.generated_tokens < 50
+        done.set()

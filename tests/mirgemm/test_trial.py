@@ -1,5 +1,6 @@
 """The trial of the model's and the engine's kernels. That of GEMMs is in tests/cutlass_plans."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -91,5 +92,6 @@ def test_a_wrong_triton_binary_with_a_valid_checksum_is_refused_at_start_up(chec
     add_to_bundle(bundle, {embed: replace(wrong, toolchain="Triton 9.9")})
     program = "import sys, mirgemm; mirgemm.LLM(sys.argv[1], plans=sys.argv[2], kv_cache_tokens=256)"
     done = subprocess.run([sys.executable, "-c", program, model, bundle], capture_output=True, text=True)
-    assert "PlanError: The kernel of embed, as compiled by Triton 9.9, is wrong" in done.stderr
+    # An operation may launch several binaries, so the error names the compilers of all Triton kernels.
+    assert re.search(r"PlanError: The kernel of embed, as compiled by Triton [\d.]+ or Triton 9.9, is", done.stderr)
     assert f"mirgemm plans clear {bundle} && mirgemm precompile {model}" in done.stderr
