@@ -6,7 +6,7 @@ PORT ?= 8000
 export MODEL PROMPT PORT
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
 CUDA_SOURCES = $(shell find cutlass_plans model tests -name '*.cuh' -o -name '*.cu' -o -name '*.h')
 
 .PHONY: run serve test lint format

@@ -10,8 +10,10 @@ import family_support
 import pytest
 from engine_support import ROOT
 
+from cutlass_plans.gemm import gemm_kernels
 from cutlass_plans.runtime import store
 from cutlass_plans.runtime.kernel import Binary
+from cutlass_plans.weights import Encoding
 
 
 @pytest.fixture
@@ -48,7 +50,8 @@ subprocess.run = None
 def test_a_second_run_or_model_adds_only_what_is_missing(precompile):
     first, _ = precompile("llama-bf16", "--arch", "sm_90a")
     assert first > 7 and precompile("llama-bf16", "--arch", "90")[0] == 0
-    assert 0 < precompile("llama-bf16", "--arch", "sm_90a", "--quantize", "nvfp4")[0] < first
+    gemms_and_quantizer = len(gemm_kernels(Encoding("nvfp4"), "sm_90a")) + 1
+    assert precompile("llama-bf16", "--arch", "sm_90a", "--quantize", "nvfp4")[0] == gemms_and_quantizer
     assert precompile("gptoss-mxfp4", "--arch", "sm_90a")[0] > 0
 
 
@@ -82,7 +85,9 @@ def test_a_bundle_from_the_configs_serves_the_checkpoint_without_a_compiler(prec
     for name in names:
         precompile(name, "--arch", "sm_90a")
     script = f"""
-from mirgemm.llm import Checkpoint, Options, all_kernels, preload
+import mirgemm.llm
+from cutlass_plans.runtime.launch import preload
+from mirgemm.binaries import Checkpoint, Options, all_kernels
 for folder in {[str(checkpoints / name) for name in names]}:
     preload(all_kernels(Checkpoint.open(folder), Options(), "sm_90a"))
 print("loaded")

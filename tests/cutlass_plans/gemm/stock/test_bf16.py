@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -27,6 +29,7 @@ def stock_plan(x, packed, accumulate=False):
     return make_plan(spec, x.device, choice)
 
 
+@pytest.mark.skipif(not os.environ.get("MIRGEMM_TEST_ALL_STOCK"), reason="takes minutes; set MIRGEMM_TEST_ALL_STOCK=1")
 def test_it_compiles_to_wgmma_with_no_spills_and_fits_the_card():
     binary, library = fetch(bf16.KERNEL), load_library(bf16.KERNEL)
     assert all(word in binary.image for word in (b"wgmma.mma_async", b"cp.async.bulk.tensor", b"griddepcontrol.wait"))

@@ -110,7 +110,8 @@ def test_the_four_proofs(kernel):
 
 
 def test_every_kernel_is_emitted_with_its_own_source():
-    assert len({kernel.source() for kernel in ALL}) == len({(kernel.arch, kernel.name) for kernel in ALL}) == len(ALL)
+    """Two targets of one generation share theirs, and differ in the compiler's flags."""
+    assert len({(k.arch, k.source()) for k in ALL}) == len({(k.arch, k.name) for k in ALL}) == len(ALL)
 
 
 @given(st.sampled_from(list(FP4_GROUP)), st.integers(1, 200), st.integers(1, 7))
@@ -178,7 +179,7 @@ def test_a_plan_finishes_the_sums_in_the_workspace_that_it_is_lent(device, gate,
     epilogue, out = SeparateEpilogue(spec), torch.randn(3, 1032, device=device).to(dtype)
     plan = Plan(spec, candidates(spec, Card("sm_100a"))[0], weight.device, gemm, epilogue, epilogue.workspace_bytes)
     want = reference_matmul(x, weight, dtype, out if accumulate else None)
-    with pytest.raises(ValueError, match=f"workspace.*{plan.workspace_bytes} bytes"):
+    with pytest.raises(ValueError, match=f"workspace.*{plan.workspace_bytes} or more"):
         plan.execute(x, weight, out)
     with interpreted() if device == "cpu" else nullcontext():
         plan.execute(x, weight, out, workspace=out.new_empty(plan.workspace_bytes, dtype=torch.uint8))
