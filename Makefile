@@ -5,6 +5,9 @@ PROMPT ?= What is the capital of France?
 PORT ?= 8000
 export MODEL PROMPT PORT
 
+# Compiling every installed module takes minutes, so Python keeps the bytecode of those that are imported instead.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
 CUDA_SOURCES = $(shell find cutlass_plans model tests -name '*.cuh' -o -name '*.cu' -o -name '*.h')
