@@ -34,7 +34,7 @@ def form_of(format, k=64, n=64, gate=None):
 
 ARCHS = [arch for arch in TARGETS if fits_fp4_cores(form_of("nvfp4"), arch)]
 ALL = [kernel for arch in ARCHS for format in FP4_GROUP for kernel in block_scaled.gemms(form_of(format), arch)]
-FEW = [block_scaled.gemms(form_of("nvfp4"), "sm_100a")[-1], block_scaled.gemms(form_of("mxfp4"), "sm_120a")[0]]
+FEW = [block_scaled.gemms(form_of("nvfp4"), "sm_100a")[-1]]  # each takes three minutes to compile
 
 
 def random_fp4(format, rows, k, **fields):
