@@ -73,6 +73,7 @@ def precompile_flags(
         *(["--revision", revision] if revision else []),
         *(["--quantize", options.quantize] if options.quantize else []),
         *(["--activations", options.activations] if options.activations != "auto" else []),
+        *(["--kv-cache-dtype", options.kv_cache_dtype] if options.kv_cache_dtype != "auto" else []),
         *(["--deterministic"] if options.deterministic else []),
         *(["--speculative-config", json.dumps(dict(speculative_config), default=str)] if speculative_config else []),
     ]

@@ -52,6 +52,7 @@ class Driver:
         device: str | torch.device = "auto",
         quantize: str | None = None,
         activations: str = "auto",
+        kv_cache_dtype: str = "auto",
         deterministic: bool = False,
         max_model_len: int | None = None,
         max_num_seqs: int = Limits.max_num_seqs,
@@ -68,7 +69,7 @@ class Driver:
     ) -> None:
         quantization = vllm_arguments.pop("quantization", None)
         spellings.check_model_arguments(vllm_arguments)
-        options = Options(quantize=quantize, activations=activations, deterministic=deterministic)
+        options = Options(quantize, activations, deterministic, kv_cache_dtype)
         limits = Limits(max_model_len, max_num_seqs, max_num_batched_tokens, kv_cache_tokens, gpu_memory_utilization)
         seed, speculative = SamplingParams(seed=seed).seed, SpeculativeConfig.parse(speculative_config)
         processed = checked_choice("logprobs_mode", logprobs_mode, _LOGPROBS_MODES) == "processed_logprobs"

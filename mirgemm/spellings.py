@@ -18,7 +18,6 @@ _EITHER = (None, True, False)
 # For each argument, the values that describe what mirgemm does anyway.
 _OF_THE_MODEL: dict[str, tuple[object, ...]] = {
     "dtype": ("auto", "bfloat16", torch.bfloat16),
-    "kv_cache_dtype": ("auto", "bfloat16"),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),

@@ -29,7 +29,7 @@ class Builder:
     """A method for each kind of layer takes its parts from the source, and says which other binaries it `needs`."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._description = source, source.checkpoint.description
+        self._source, self._description = source, source.description
         self._hidden, self._deterministic = self._description.hidden_size, source.options.deterministic
 
     def decoder(self, after_layer: Callable[[], object] = lambda: None) -> Decoder:
@@ -56,7 +56,7 @@ class Builder:
         if isinstance(description.attention, DeltaNetDescription):
             attention = self._delta_net(names, description.attention)
         else:
-            attention = self._attention(names, description.attention)
+            attention = self._attention(index, names, description.attention)
         # The layer's scalar goes into whichever kernel ends the layer.
         scale = self._source.vector(names.vectors["scalar"]).item() if "scalar" in names.vectors else 1.0
         per_layer_input = self._per_layer_input(names, _gate(description.feed_forward), scale)
@@ -66,11 +66,13 @@ class Builder:
             attention = replace(attention, out=out)
         return Layer(attention, feed_forward, per_layer_input, page_group, place)
 
-    def _attention(self, names: Parts, description: AttentionDescription) -> Attention:
+    def _attention(self, index: int, names: Parts, description: AttentionDescription) -> Attention:
         source, vectors = self._source, names.vectors
         sinks = source.vector(vectors["sinks"]) if description.sinks else None
         q, k = (self._norm(vectors[use]).weight if use in vectors else None for use in ("q_norm", "k_norm"))
-        heads = Heads.of(description, source.device, sinks, q, k, self._description.norm_eps)
+        owner = index if description.kv_source is None else description.kv_source
+        scales = source.cache_scales(owner) if description.fp8_cache else (None, None)
+        heads = Heads.of(description, source.device, sinks, q, k, self._description.norm_eps, scales)
         source.needs(lambda arch: attention_kernels(description, arch, self._deterministic))
         if description.gated:
             source.needs(lambda arch: multiply_by_gate_kernels(description.heads, description.head_dim, None, arch))

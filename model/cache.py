@@ -20,14 +20,15 @@ class Pages:
     kv_heads: int
     head_dim: int
     window: int | None = None  # the current token and the `window - 1` before it
+    dtype: torch.dtype = torch.bfloat16  # or E4M3, with the scales in each layer's `Heads`
 
     @property
     def nbytes(self) -> int:
-        return self.kv_heads * 2 * PAGE_TOKENS * self.head_dim * torch.bfloat16.itemsize
+        return self.kv_heads * 2 * PAGE_TOKENS * self.head_dim * self.dtype.itemsize
 
     def view(self, pages: Tensor) -> Tensor:
         """Contiguous [page, KV head, key or value, slot in the page, feature]."""
-        return pages.view(torch.bfloat16).view(-1, self.kv_heads, 2, PAGE_TOKENS, self.head_dim)
+        return pages.view(self.dtype).view(-1, self.kv_heads, 2, PAGE_TOKENS, self.head_dim)
 
 
 @dataclass(frozen=True)

@@ -88,4 +88,5 @@ def _cache_of(attention: AttentionDescription | DeltaNetDescription) -> Pages | 
         return State(attention.state_bytes)
     if attention.kv_source is not None:
         return Shared(attention.kv_source)
-    return Pages(attention.kv_heads, attention.head_dim, attention.window)
+    dtype = torch.float8_e4m3fn if attention.fp8_cache else torch.bfloat16
+    return Pages(attention.kv_heads, attention.head_dim, attention.window, dtype)

@@ -1,5 +1,6 @@
 """From a checkpoint to the spec of its model, and from that to a decoder on a device."""
 
+import logging
 import os
 from collections import deque
 from difflib import get_close_matches
@@ -24,11 +25,16 @@ from .updating import LiveWeights
 
 __all__ = ["Options", "check_values", "decoder_kernels", "load", "load_decoder", "load_live", "load_weight", "resolve"]
 
+_log = logging.getLogger("mirgemm")
+
 
 def resolve(checkpoint: Checkpoint, options: Options, arch: str | None) -> ModelSpec:
     """The model's spec on a target (None for the CPU). It reads no weight, and refuses options that cannot be met."""
     spec = ModelSpec(checkpoint, options, arch)
     Builder(spec).decoder()
+    if checkpoint.reader.wants_fp8_cache and options.kv_cache_dtype == "auto":
+        message = '%s was calibrated for a quantized KV cache. It runs with a BF16 one, unless kv_cache_dtype is "fp8".'
+        _log.warning(message, checkpoint.name)
     return spec
 
 
@@ -91,5 +97,7 @@ def check_values(spec: ModelSpec) -> None:
     checkpoint, cpu = spec.checkpoint, torch.device("cpu")
     for vector in parts.vectors(checkpoint.description):
         checkpoint.read_vector(vector, cpu)
+    for layer in spec.cache_layers:
+        checkpoint.read_cache_scales(layer)
     for group in tqdm(checkpoint.fused_groups, "Checking weights", unit="projection", leave=False, delay=1):
         deque(spec.schemes.read(group, cpu), maxlen=0)

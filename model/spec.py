@@ -32,10 +32,12 @@ class ModelSpec:
 
     def __init__(self, checkpoint: Checkpoint, options: Options, arch: str | None) -> None:
         self.checkpoint, self.options, self.arch = checkpoint, options, arch
+        self.description = checkpoint.description.with_cache(fp8=options.kv_cache_dtype == "fp8")
         self.schemes = Schemes(checkpoint, options, arch)
         self.projections: dict[tuple[Matrix, ...], ProjectionSpec] = {}
         self.tables: list[Matrix] = []
         self.vectors: set[Vector] = set()
+        self.cache_layers: set[int] = set()  # whose scales of an FP8 cache are read
         self._listings: list[Listing] = []
 
     def projection(
@@ -62,6 +64,11 @@ class ModelSpec:
         """In float32."""
         self.vectors.add(vector)
         return torch.ones(vector.length, dtype=torch.float32)
+
+    def cache_scales(self, layer: int) -> tuple[Tensor | None, ...]:
+        """See `Checkpoint.read_cache_scales`."""
+        self.cache_layers.add(layer)
+        return None, None
 
     def needs(self, listing: Listing) -> None:
         """Notes the binaries that a layer launches beside those of its projections."""
@@ -100,7 +107,8 @@ class WeightReader:
 
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self.checkpoint, self.options, self.device, self.formats = spec.checkpoint, spec.options, device, spec.formats
-        self._spec = spec
+        self.description, self._spec = spec.description, spec
+        self._cache_scales = {layer: spec.checkpoint.read_cache_scales(layer) for layer in spec.cache_layers}
         self._bytes: dict[int, int] = {}  # by address, so that a tied matrix counts once
 
     def projection(
@@ -125,6 +133,9 @@ class WeightReader:
 
     def vector(self, vector: Vector) -> Tensor:
         return self.checkpoint.read_vector(vector, self.device)
+
+    def cache_scales(self, layer: int) -> tuple[Tensor | None, ...]:
+        return self._cache_scales[layer]
 
     def needs(self, listing: Listing) -> None:
         """The spec has noted them."""

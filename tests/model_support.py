@@ -33,8 +33,9 @@ def nan_cache(group, pages, device):
     return layout.views(layout.allocate(pages, device).fill_(255))[0]
 
 
-def nan_pages(kv_heads, head_dim, pages, device):
-    return nan_cache(PageGroup(Pages(kv_heads, head_dim), 1), pages, device)[0]
+def nan_pages(kv_heads, head_dim, pages, device, fp8=False):
+    kind = Pages(kv_heads, head_dim, dtype=torch.float8_e4m3fn if fp8 else torch.bfloat16)
+    return nan_cache(PageGroup(kind, 1), pages, device)[0]
 
 
 def batch_of(chunks, device, groups=1, pages_each=8, decodes=None):

@@ -47,6 +47,7 @@ def _interpret(function, grid, arguments, *_):
         for owner, name, replacement in (
             (JITFunction, "__call__", _call_helper),
             (_builder, "cast_impl", _cast_with_rounding),
+            (_builder, "create_fp_to_fp", _cast_with_rounding),
             (_builder, "binary_op", _binary_with_booleans),
             (_builder, "create_dot", _dot_in_float64),
             (interpreter, "_patch_lang_tensor", _patch_tensor_and_index),
@@ -77,14 +78,21 @@ def _call_helper(helper: JITFunction, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _widened(value: Any) -> Any:
+    if value.dtype.scalar == tl.float8e4nv:
+        floats = torch.from_numpy(value.data.copy()).view(torch.float8_e4m3fn).float()
+        return interpreter.TensorHandle(floats.numpy(), tl.float32)
     if value.dtype.scalar != tl.bfloat16:
         return value
     return interpreter.TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def _cast_with_rounding(value: Any, dtype: Any) -> Any:
+def _cast_with_rounding(value: Any, dtype: Any, *_: Any) -> Any:
+    value = _widened(value)
+    if dtype.scalar == tl.float8e4nv:  # the GPU's conversion saturates
+        codes = torch.from_numpy(value.data.astype(np.float32)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return interpreter.TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
     if dtype.scalar != tl.bfloat16:
-        return _cast(_widened(value), dtype)
+        return _cast(value, dtype)
     rounded = torch.from_numpy(value.data.astype(np.float32)).bfloat16()
     return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 

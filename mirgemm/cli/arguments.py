@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mirgemm.model.loading import Options
 
+_OPTIONS = "quantize", "activations", "kv_cache_dtype", "deterministic"
+
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or a Hugging Face id")
@@ -21,9 +23,16 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--activations",
         type=str.lower,
-        choices=("auto", "bf16", "fp4"),
+        choices=("auto", "bf16", "fp8", "fp4"),
         default="auto",
         help="auto is fp4 only for a W4A4 checkpoint on Blackwell",
+    )
+    parser.add_argument(
+        "--kv-cache-dtype",
+        type=str.lower,
+        choices=("auto", "bfloat16", "fp8", "fp8_e4m3"),
+        default=argparse.SUPPRESS,
+        help="auto is bfloat16; with fp8, twice the tokens fit",
     )
     parser.add_argument("--deterministic", action="store_true", help="give a request the same bits in any batch")
     parser.add_argument(
@@ -34,7 +43,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def model_options(args: argparse.Namespace) -> "Options":
     from mirgemm.model.loading import Options
 
-    return Options(quantize=args.quantize, activations=args.activations, deterministic=args.deterministic)
+    return Options(**given(args, _OPTIONS))
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -70,7 +79,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 
 def llm_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `LLM`, from the flags of `add_model_arguments` and `add_engine_arguments`."""
-    return given(args, ["revision", "quantize", "activations", "deterministic", "speculative_config", *_ENGINE])
+    return given(args, ["revision", *_OPTIONS, "speculative_config", *_ENGINE])
 
 
 def add_optional_flags(

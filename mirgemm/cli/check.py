@@ -88,7 +88,7 @@ def _fit(spec: "ModelSpec", speculation: "SpeculationSpec | None", card_bytes: i
     from mirgemm.engine.capacity import Reserve, default_capacity
     from mirgemm.model.decoder import page_groups
 
-    description = spec.checkpoint.description
+    description = spec.description
     card = f"a card of {_size(card_bytes)}" if card_bytes else "an H100 of 80 GB"
     card_bytes = card_bytes or _H100_BYTES
     groups, weight_bytes, reserve = page_groups(description)[0], spec.weight_bytes, Reserve()
@@ -110,7 +110,7 @@ def _fit(spec: "ModelSpec", speculation: "SpeculationSpec | None", card_bytes: i
 
 
 def _summary(spec: "ModelSpec", speculation: "SpeculationSpec | None") -> Iterator[str]:
-    checkpoint, description = spec.checkpoint, spec.checkpoint.description
+    checkpoint, description = spec.checkpoint, spec.description
     yield f"model     {checkpoint.name}"
     yield (
         f"type      {description.model_type}, {len(description.layers)} layers, {description.max_positions:,} "

@@ -41,7 +41,7 @@ _SAMPLING: dict[str, dict[str, Any]] = {
     "choice": {"action": "append", "metavar": "TEXT", "help": "answer with one of these; give it once for each"},
 }
 # A job goes on only with the same values of these. Limits of memory and batch size are no part of what is asked.
-_SETTINGS = "quantize", "activations", "deterministic", "max_model_len", "logprobs_mode"
+_SETTINGS = "quantize", "activations", "kv_cache_dtype", "deterministic", "max_model_len", "logprobs_mode"
 _COLUMNS, _SCORES = ("text", "reasoning", "finish_reason", "error"), ("token_ids", "logprobs", "top_logprobs")
 
 

@@ -1,6 +1,6 @@
 """What sets one architecture apart from another, as data. The one decoder is built from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 
@@ -41,6 +41,7 @@ class AttentionDescription:
     query_scaling: QueryScaling | None = None
     kv_source: int | None = None  # an earlier layer whose keys and values this one reads, having none of its own
     causal: bool = True  # else a row also sees the later rows of its sequence, as in a drafter's block
+    fp8_cache: bool = False  # its pages hold E4M3. An option sets this, and no config.
 
     @property
     def query_step(self) -> int:
@@ -134,11 +135,21 @@ class Description:
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     per_layer_embeddings: PerLayerEmbeddings | None = None
 
+    def with_cache(self, fp8: bool) -> "Description":
+        layers = (
+            replace(layer, attention=replace(layer.attention, fp8_cache=fp8))
+            if isinstance(layer.attention, AttentionDescription)
+            else layer
+            for layer in self.layers
+        )
+        return replace(self, layers=tuple(layers))
+
     @property
     def kv_bytes_per_token(self) -> int:
-        """BF16 keys and values of all layers, for a token that every window still holds."""
+        """The keys and values of all layers, for a token that every window still holds."""
         attentions = (layer.attention for layer in self.layers if isinstance(layer.attention, AttentionDescription))
-        return sum(2 * 2 * each.kv_heads * each.head_dim for each in attentions if each.kv_source is None)
+        owners = (each for each in attentions if each.kv_source is None)
+        return sum(2 * each.kv_heads * each.head_dim * (1 if each.fp8_cache else 2) for each in owners)
 
     @property
     def state_bytes(self) -> int:

@@ -1,6 +1,5 @@
 """A checkpoint: its description, how each matrix is stored, and the matrices themselves."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,8 +12,9 @@ from torch import Tensor
 
 from cutlass_plans.weights import Weight
 
-from ..architectures import describe, parts
+from ..architectures import AttentionDescription, describe, parts
 from ..architectures.parts import Matrix, Vector
+from .cache_scales import read_cache_scale
 from .files import read_json
 from .locate import Location
 from .quantizers import find_reader
@@ -23,9 +23,8 @@ from .source import HeadersOnly, TensorSource
 from .stacked import Stack
 from .tensors import FLOATS, Module, Tensors
 
-# Under q_proj, k_proj and v_proj. They serve a quantized KV cache alone, and the logits do not depend on them.
+# Under q_proj, k_proj and v_proj. They serve quantized attention alone: see `cache_scales.py`.
 _CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "kv_scale", "output_scale", "k_bias", "v_bias")
-_log = logging.getLogger("mirgemm")
 
 
 class Checkpoint:
@@ -116,6 +115,12 @@ class Checkpoint:
     def read_vector(self, vector: Vector, device: torch.device) -> Tensor:
         return self.tensors.read(vector.name, device).float().flatten()
 
+    def read_cache_scales(self, layer: int) -> tuple[Tensor | None, ...]:
+        """Those of a layer's keys and of its values, or None for each that was not calibrated."""
+        attention, module = self.description.layers[layer].attention, f"model.layers.{layer}.self_attn"
+        assert isinstance(attention, AttentionDescription)
+        return tuple(read_cache_scale(self.tensors, module, x, attention.kv_heads) for x in "kv")
+
     def _attach(self, source: TensorSource) -> "Checkpoint":
         self.tensors = Tensors(source)
         if self.has_headers:
@@ -126,8 +131,6 @@ class Checkpoint:
                 shared = stack and stack.scheme()
                 for one in (one for matrix in group for one in matrix.each_expert()):
                     self._schemes[one.name] = shared or self._checked_scheme(one)
-        if self.reader.wants_fp8_cache:
-            _log.warning("%s asks for a quantized KV cache. It runs with a BF16 one, without those scales.", self.name)
         return self
 
     def _stack(self, group: Sequence[Matrix]) -> Stack | None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -51,8 +50,7 @@ class DrafterCheckpoint(Checkpoint):
         """`names` are those in `source`, by the names that a decoder would have."""
         self.name, self.folder, self._config, self._schemes = name, None, None, {}
         self.description, self.quantize, self._names = architecture.description, quantize, names
-        self.reader = Reader(Settings({})) if quantize and not names else copy(reader)
-        self.reader.wants_fp8_cache = False  # the target has said so
+        self.reader = Reader(Settings({})) if quantize and not names else reader
         stored, own = {own: (source, theirs) for own, theirs in names.items()}, architecture.own
         if quantize and "head" not in own.groups and target.schemes(target.head) == [PLAIN]:
             own |= Parts({"head": (parts.head(target.description),)})

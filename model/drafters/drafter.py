@@ -83,7 +83,7 @@ class DrafterBuilder(Builder):
 
     def common(self) -> dict[str, Any]:
         """The fields of `Drafter`."""
-        source, description = self.source, self.architecture.description
+        source, description = self.source, self._description
         groups, places = page_groups(description)
         layers = [self._layer(index, *place) for index, place in enumerate(places)]
         matrices = [matrix for names in parts.layers(description) for matrix in names.groups["qkv"][1:]]

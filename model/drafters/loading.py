@@ -9,10 +9,11 @@ from .checkpoint import DrafterCheckpoint
 from .drafter import Drafter, DrafterBuilder
 
 
-def resolve_drafter(checkpoint: DrafterCheckpoint, arch: str | None) -> tuple[ModelSpec, Drafter]:
+def resolve_drafter(checkpoint: DrafterCheckpoint, target: ModelSpec) -> tuple[ModelSpec, Drafter]:
     """Its spec, and a drafter without weights. Drafts change no result, so it needs no deterministic kernels."""
+    options = Options(quantize=checkpoint.quantize, kv_cache_dtype=target.options.kv_cache_dtype)
     with checkpoint.naming_faults():
-        spec = ModelSpec(checkpoint, Options(quantize=checkpoint.quantize), arch)
+        spec = ModelSpec(checkpoint, options, target.arch)
         return spec, checkpoint.architecture.build(DrafterBuilder(spec))
 
 

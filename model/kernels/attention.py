@@ -14,7 +14,7 @@ from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.model.kernels.blocks import power_of_two
 from mirgemm.model.kernels.dispatch import arch_of, with_reference
-from mirgemm.model.kernels.heads import Context, Heads
+from mirgemm.model.kernels.heads import Context, Heads, pages_type
 
 _SOURCE = "mirgemm.model.kernels.triton.attention"
 _KV_SPLITS = 8
@@ -51,7 +51,7 @@ def _attend_from(position: int, length: int, q: Tensor, heads: Heads, pages: Ten
     """`q` is [consecutive tokens, KV head, head of the group, feature], and its first token is at `position`."""
     causal = heads.description.causal
     keys = torch.arange(max(0, position + 1 - heads.window), position + len(q) if causal else length, device=q.device)
-    k, v = pages[table[keys // PAGE_TOKENS], :, :, keys % PAGE_TOKENS].double().unbind(2)
+    k, v = heads.from_pages(pages[table[keys // PAGE_TOKENS], :, :, keys % PAGE_TOKENS]).unbind(2)
     behind = (position + torch.arange(len(q), device=q.device)[:, None] - keys)[:, None, None]
     scores = torch.einsum("thgd,khd->thgk", q.double(), k) * heads.scale
     scores.masked_fill_(((behind < 0) & causal) | (behind >= heads.window), -math.inf)
@@ -79,7 +79,7 @@ def attend(q: Tensor, heads: Heads, context: Context, deterministic: bool = Fals
     function.launch(
         (blocks * description.kv_heads, _KV_SPLITS if apart else 1, ceil_div(description.head_dim, tile.values)),
         *(out, partials, q, context.pages, context.table, context.table.stride(0), context.starts, context.lengths),
-        *(sequences, heads.sinks, heads.scale, heads.window),
+        *(sequences, heads.kv_scales, heads.sinks, heads.scale, heads.window),
     )
     if apart:
         _merge(description).launch((rows * description.heads,), out, partials, heads.sinks)
@@ -109,7 +109,7 @@ def _attend(description: AttentionDescription, arch: str, splits: bool) -> tuple
     tile = _tile(dim_block, arch, splits)
     function = TritonFunction.of(
         f"{_SOURCE}:attend",
-        "*bf16:16 *fp32:16 *bf16:16 *bf16:16 *i32 i64 *i32 *i32 i32 *fp32 fp32 i32",
+        f"*bf16:16 *fp32:16 *bf16:16 {pages_type(description)} *i32 i64 *i32 *i32 i32 *fp32 *fp32 fp32 i32",
         warps=tile.warps,
         stages=tile.stages,
         KV_HEADS=description.kv_heads,

@@ -58,6 +58,8 @@ def _intercepting(intercept: Callable[..., Any] | None) -> Iterator[None]:
 
 def _error(found: Tensor, expected: Tensor) -> float:
     found = found.cpu()
+    if found.dtype == torch.float8_e4m3fn:
+        found, expected = found.float(), expected.float()
     if torch.equal(found, expected):
         return 0.0
     if found.dtype == torch.uint8:  # FP4 codes and scales, of which a few may round the other way

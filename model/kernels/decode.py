@@ -71,6 +71,7 @@ def _is_fused(description: AttentionDescription, arch: str, deterministic: bool)
         and description.kv_source is None
         and arch == "sm_90a"
         and not deterministic
+        and not description.fp8_cache
     )
 
 

@@ -1,6 +1,7 @@
 """What the attention kernels are told: a layer's constants, and where a batch's keys and values lie."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from mirgemm.model.batch import Batch
 
 LOG2_E = math.log2(math.e)  # the kernels' softmax is in base 2
 COUNTERS = 256  # at least one for each multiprocessor
+E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
 _NO_WINDOW = 1 << 30
 
 
@@ -26,6 +28,7 @@ class Heads:
     k_weight: Tensor | None
     eps: float
     arrivals: Tensor  # int32 counters of the decode kernel, which it leaves at zero
+    kv_scales: Tensor  # float32 [KV head, key or value]: a key or value is this times what its page holds
 
     @staticmethod
     def of(
@@ -35,11 +38,27 @@ class Heads:
         q_weight: Tensor | None = None,
         k_weight: Tensor | None = None,
         eps: float = 1e-6,
+        cache_scales: Sequence[Tensor | None] = (None, None),
     ) -> "Heads":
+        """`cache_scales` are [kv_heads], for an FP8 cache's keys and values. None is 1."""
         frequencies = torch.tensor(description.rope.frequencies, dtype=torch.float32, device=device)
         sinks = frequencies.new_full((description.heads,), -math.inf) if sinks is None else sinks.float() * LOG2_E
         arrivals = torch.zeros(COUNTERS, dtype=torch.int32, device=device)
-        return Heads(description, frequencies, sinks.to(device), q_weight, k_weight, eps, arrivals)
+        kv_scales = torch.ones(description.kv_heads, 2, dtype=torch.float32, device=device)
+        for column, scales in zip(kv_scales.T, cache_scales, strict=True):
+            if scales is not None:
+                column.copy_(scales)
+        return Heads(description, frequencies, sinks.to(device), q_weight, k_weight, eps, arrivals, kv_scales)
+
+    def to_pages(self, kv: Tensor) -> Tensor:
+        """What pages hold for keys and values [..., KV head, 2, feature]. E4M3 saturates."""
+        if not self.description.fp8_cache:
+            return kv.bfloat16()
+        return (kv / self.kv_scales[..., None]).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+    def from_pages(self, stored: Tensor) -> Tensor:
+        """The inverse, in float64."""
+        return stored.double() * self.kv_scales[..., None]
 
     @property
     def window(self) -> int:
@@ -48,6 +67,11 @@ class Heads:
     @property
     def scale(self) -> float:
         return self.description.scale * LOG2_E
+
+
+def pages_type(description: AttentionDescription) -> str:
+    """In a Triton signature."""
+    return "*fp8e4nv:16" if description.fp8_cache else "*bf16:16"
 
 
 class Context(NamedTuple):

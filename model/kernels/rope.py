@@ -10,7 +10,7 @@ from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.model.kernels.blocks import multiple, power_of_two
 from mirgemm.model.kernels.dispatch import with_reference
-from mirgemm.model.kernels.heads import Context, Heads
+from mirgemm.model.kernels.heads import Context, Heads, pages_type
 from mirgemm.model.kernels.rows import normalized
 
 
@@ -29,7 +29,7 @@ def _reference(q: Tensor, k: Tensor | None, v: Tensor | None, heads: Heads, cont
         v = normalized(v, heads.eps) if description.value_norm else v.double()
         real = context.slots >= 0
         slots, stored = context.slots[real], torch.stack([rotated(k, heads.k_weight), v], 2)[real]
-        context.pages[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = stored.bfloat16()
+        context.pages[slots // PAGE_TOKENS, :, :, slots % PAGE_TOKENS] = heads.to_pages(stored)
     q = rotated(q.unflatten(1, (description.heads, -1))[..., : description.head_dim], heads.q_weight).flatten(1)
     if scaling := description.query_scaling:
         q *= 1 + scaling.beta * (context.positions[:, None] // scaling.period).double().log1p()
@@ -46,7 +46,7 @@ def rotate_and_store(q: Tensor, k: Tensor | None, v: Tensor | None, heads: Heads
     out, scaling = q.new_empty(q.shape[0], description.heads * description.head_dim), description.query_scaling
     _function(description).launch(
         (q.shape[0],),
-        *(out, context.pages, q, k, v, *(0 if x is None else x.stride(0) for x in (q, k, v))),
+        *(out, context.pages, heads.kv_scales, q, k, v, *(0 if x is None else x.stride(0) for x in (q, k, v))),
         *(context.positions, context.slots, heads.frequencies, description.rope.scale),
         *(heads.q_weight, heads.k_weight, heads.eps, scaling.beta if scaling else 0.0),
     )
@@ -64,7 +64,8 @@ def _function(description: AttentionDescription) -> TritonFunction:
     block = power_of_two(description.heads) * power_of_two(description.head_dim)
     return TritonFunction.of(
         "mirgemm.model.kernels.triton.rope:rotate_and_store",
-        f"*bf16:16 *bf16:16 {3 * source} {3 * stride} *i32 *i32 *fp32:16 fp32 *fp32:16 *fp32:16 fp32 fp32",
+        f"*bf16:16 {pages_type(description)} *fp32 {3 * source} {3 * stride} *i32 *i32 *fp32:16 fp32 *fp32:16 *fp32:16 "
+        "fp32 fp32",
         warps=min(max(block // 1024, 1), 16),
         HEADS=description.heads,
         HEADS_BLOCK=power_of_two(description.heads),

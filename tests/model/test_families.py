@@ -119,3 +119,12 @@ def test_keys_that_are_left_out_have_transformers_defaults(model_type):
 def test_an_unsupported_trait_is_refused_by_name(model_type, key, value):
     with pytest.raises(CheckpointError, match=key):
         describe({"model_type": model_type, key: value})
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gemma4 per layer"])
+def test_an_fp8_cache_beside_states_windows_and_shared_layers(models, device, family):
+    saved = models(family)
+    decoder = saved.load(device, kv_cache_dtype="fp8", deterministic=True)
+    got = in_pieces(decoder)
+    assert 0 < error(got, in_pieces(saved.load(device))) < 0.15
+    assert torch.equal(got, Session(decoder).logits((0, 0, IDS)))

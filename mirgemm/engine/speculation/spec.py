@@ -39,7 +39,7 @@ class SpeculationSpec:
             model = config.model
             files = model if isinstance(model, DrafterFiles) else DrafterFiles.locate(model, config.revision)
             checkpoint = open_dflash(files, own, quantize)
-        drafter, stand_in = resolve_drafter(checkpoint, target.arch)
+        drafter, stand_in = resolve_drafter(checkpoint, target)
         usual = checkpoint.architecture.drafts
         if wanted and wanted > usual and not stand_in.is_sequential:
             raise ValueError(
@@ -86,7 +86,7 @@ class SpeculationSpec:
 
 def _verifying_kernels(spec: ModelSpec, arch: str) -> list[Kernel]:
     kernels = []
-    for attention in dict.fromkeys(layer.attention for layer in spec.checkpoint.description.layers):
+    for attention in dict.fromkeys(layer.attention for layer in spec.description.layers):
         if isinstance(attention, DeltaNetDescription):
             kernels += delta_net_kernels(attention, arch, deterministic=True)
         else:

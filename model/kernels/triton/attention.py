@@ -58,6 +58,7 @@ def attend(
     starts,
     lengths,
     sequences,
+    kv_scales,
     sinks,
     scale,
     window,
@@ -79,6 +80,9 @@ def attend(
     start = tl.load(starts + sequence)
     count, length = tl.load(starts + sequence + 1) - start, tl.load(lengths + sequence)
     first_query = (block - start * GROUP // QUERIES - sequence) * QUERIES
+    FP8: tl.constexpr = pages.dtype.element_ty == tl.float8e4nv  # every E4M3 is a BF16, and is multiplied as one
+    if FP8:
+        scale *= tl.load(kv_scales + 2 * kv_head)
     chain()
     if (first_query < 0) | (first_query >= count * GROUP):
         return
@@ -121,7 +125,7 @@ def attend(
                 slots = pages + (page * (KV_HEADS * 2 * PAGE) + keys % PAGE)[:, None] * DIM
                 k_tile = tl.load(slots + features, stored[:, None] & (features < DIM), 0.0)
                 v_tile = tl.load(slots + PAGE * DIM + value_features, stored[:, None] & (value_features < DIM), 0.0)
-                scores = tl.dot(q_tile, tl.trans(k_tile))
+                scores = tl.dot(q_tile, tl.trans(k_tile.to(tl.bfloat16)))
                 if (first_key + KEYS - 1 > first_position) | (first_key < end - window):
                     behind = positions[:, None] - keys[None, :]
                     seen = behind >= 0 if CAUSAL else keys[None, :] < length
@@ -130,7 +134,9 @@ def attend(
                 terms = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
                 decay = tl.exp2(peak - new_peak)
                 peak, total = new_peak, tl.fma(total, decay, tl.sum(terms, 1))
-                values = tl.dot(terms.to(tl.bfloat16), v_tile, values * decay[:, None])
+                values = tl.dot(terms.to(tl.bfloat16), v_tile.to(tl.bfloat16), values * decay[:, None])
+            if FP8:
+                values *= tl.load(kv_scales + 2 * kv_head + 1)
             if SPLITS > 1:
                 all_peak, all_total, all_values = merged(all_peak, all_total, all_values, peak, total, values)
             else:

@@ -22,6 +22,7 @@ def normalize(x, y, x_weights, y_weights, eps, DIM: tl.constexpr):
 def rotate_and_store(
     out,
     pages,
+    kv_scales,
     q,
     k,
     v,
@@ -88,7 +89,12 @@ def rotate_and_store(
             vx, vy = normalize(vx, vy, 1.0, 1.0, eps, DIM)
         keys = pages + ((slot // PAGE * KV_HEADS + kv_heads) * 2 * PAGE + slot % PAGE) * DIM
         in_kv &= slot >= 0
-        tl.store(keys + first, kx * cos - ky * sin, in_kv)
-        tl.store(keys + second, ky * cos + kx * sin, in_kv)
+        kx, ky = kx * cos - ky * sin, ky * cos + kx * sin
+        if pages.dtype.element_ty == tl.float8e4nv:  # the conversion saturates
+            scales = kv_scales + 2 * tl.minimum(kv_heads, KV_HEADS - 1)
+            k_inverse, v_inverse = 1.0 / tl.load(scales), 1.0 / tl.load(scales + 1)
+            kx, ky, vx, vy = kx * k_inverse, ky * k_inverse, vx * v_inverse, vy * v_inverse
+        tl.store(keys + first, kx, in_kv)
+        tl.store(keys + second, ky, in_kv)
         tl.store(keys + PAGE * DIM + first, vx, in_kv)
         tl.store(keys + PAGE * DIM + second, vy, in_kv)

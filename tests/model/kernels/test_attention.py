@@ -15,6 +15,7 @@ CASES = {
     "window and sinks": replace(PLAIN, window=70, sinks=True),
     "head of 80": replace(PLAIN, heads=1, kv_heads=1, head_dim=80),
     "head of 512": replace(PLAIN, heads=2, kv_heads=1, head_dim=512, scale=0.05),
+    "fp8": replace(PLAIN, window=70, sinks=True, fp8_cache=True),
 }
 
 
@@ -23,11 +24,13 @@ class Layer:
 
     def __init__(self, description, lengths, device):
         self.description, self.device, self.pages_each = description, device, max(lengths) // PAGE_TOKENS + 1
-        self.heads = Heads.of(description, device, torch.randn(description.heads) + 2 if description.sinks else None)
-        size, kv_heads = description.head_dim, description.kv_heads
+        size, kv_heads, fp8 = description.head_dim, description.kv_heads, description.fp8_cache
+        sinks = torch.randn(description.heads) + 2 if description.sinks else None
+        scales = [torch.rand(kv_heads) / 20 + 0.01 if fp8 else None for _ in "kv"]
+        self.heads = Heads.of(description, device, sinks, cache_scales=scales)
         self.q = [torch.randn(length, description.heads * size).bfloat16().to(device) for length in lengths]
-        self.kv = [torch.randn(length, kv_heads, 2, size).bfloat16().to(device) for length in lengths]
-        self.pages = nan_pages(kv_heads, size, len(lengths) * self.pages_each, device)
+        self.kv = [self.heads.to_pages(torch.randn(length, kv_heads, 2, size).to(device)) for length in lengths]
+        self.pages = nan_pages(kv_heads, size, len(lengths) * self.pages_each, device, fp8)
 
     def arguments(self, *chunks):
         """A chunk is (sequence, first position, end), or None for a padding row."""
@@ -57,7 +60,7 @@ def test_decode_split_along_the_keys_beside_a_padding_row(device, description):
     assert not got[1].any()
 
 
-@pytest.mark.parametrize("case", ["plain", "window and sinks"])
+@pytest.mark.parametrize("case", ["plain", "window and sinks", "fp8"])
 def test_deterministic_rows_have_the_same_bits_in_prefill_and_decode(device, case):
     layer = Layer(CASES[case], [300, 20], device)
     prefill = attend(*layer.arguments((0, 250, 300)), True)

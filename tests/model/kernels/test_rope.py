@@ -37,3 +37,17 @@ def test_rotate_and_store(device, description):
     want = rotate_and_store.reference(*qkv, heads, Context.of(batch, 0, want_pages))
     assert error(got, want) < 1e-3 and (not stores or error(pages, want_pages) < 1e-3)
     assert pages.any(-1).sum() == stores * 6 * kv_heads * 2  # the padding row stored nothing
+
+
+def test_fp8_pages_are_scaled_by_head_and_saturate(device):
+    description = AttentionDescription(3, 3, 64, 1.0, rope(32), fp8_cache=True)
+    heads = Heads.of(description, device, cache_scales=torch.tensor([[1, 0.3, 1e-3], [0.7, 1e-3, 20]]))
+    batch, qkv = batch_of([(0, 14, [0] * 4)], device), torch.randn(3, 4, 192, device=device).bfloat16()
+    qkv[2, 0, 0] = torch.inf
+    pages, want = (nan_pages(3, 64, 8, device, fp8=True).zero_() for _ in range(2))
+    rotate_and_store(*qkv, heads, Context.of(batch, 0, pages))
+    rotate_and_store.reference(*qkv, heads, Context.of(batch, 0, want))
+    assert (pages.float() != want.float()).sum() <= 2  # a tie may round the other way
+    values = heads.from_pages(pages[batch.slots[0] // 16, :, :, batch.slots[0] % 16])[:, :, 1]
+    limits = 448 * heads.kv_scales[:, 1:]
+    assert error(values, qkv[2].view(4, 3, 64).clamp(-limits, limits)) < 0.03

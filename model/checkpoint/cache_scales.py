@@ -1,0 +1,26 @@
+"""The scales that a quantizer has calibrated for an FP8 KV cache. A key or value is its code times its scale."""
+
+import torch
+from torch import Tensor
+
+from .tensors import FLOATS, SCALAR, Tensors
+
+# Under a layer's attention, with `k` or `v` for `{x}`. The first that is present counts.
+_SPELLINGS = (
+    "{x}_scale",  # compressed-tensors, and quant_method fp8
+    "{x}_proj.{x}_scale",  # Model Optimizer
+    "{x}_proj.output_scale",  # older compressed-tensors
+    "kv_scale",  # older quant_method fp8: one for both
+)
+
+
+def read_cache_scale(tensors: Tensors, attention: str, x: str, kv_heads: int) -> Tensor | None:
+    """Float32 [kv_heads] on the CPU, for the keys ("k") or values ("v") of the module `attention`, if it has one."""
+    names = (f"{attention}.{spelling.format(x=x)}" for spelling in _SPELLINGS)
+    if not (name := next((name for name in names if name in tensors), None)):
+        return None
+    tensors.expect(name, FLOATS, *SCALAR, (kv_heads,), (kv_heads, 1), (kv_heads, 1, 1))
+    scale = tensors.read(name, torch.device("cpu")).float().flatten()
+    if scale.min() < torch.finfo(torch.float32).tiny:
+        tensors.refuse(name, f"holds {float(scale.min()):g}; a scale of the KV cache must be positive")
+    return scale.expand(kv_heads)
