@@ -40,29 +40,31 @@ def map_weight(device: int, codes: int, scales: int, form: Form, tile: Tile) -> 
     row_tiles, box_tiles = rows // TILE_ROWS, tile.rows // TILE_ROWS
     words = TILE_ROWS * K_BLOCK * encoding.code_bits // 32
     sizes, box = (words, form.k_blocks, row_tiles), (words, tile.k_blocks, box_tiles)
-    code_map = _encode(device, codes, 4, sizes, (words, words * form.k_blocks), box)
+    code_map = encode_tensor_map(device, codes, 4, sizes, (words, words * form.k_blocks), box)
     if not encoding.scale_bytes:
         return code_map, _UNUSED
     line, box = TILE_ROWS * encoding.scale_bytes // 4 * form.records, (tile.scale_words(encoding), box_tiles, 1)
-    return code_map, _encode(device, scales, 4, (line, row_tiles, 1), (line, line * row_tiles), box)
+    return code_map, encode_tensor_map(device, scales, 4, (line, row_tiles, 1), (line, line * row_tiles), box)
 
 
 def map_out(device: int, address: int, tokens: int, stride: int, form: Form) -> Map:
     """Element (column, i, end) is that of token `end - STAGED_TOKENS + i`. The kernel never asks for a negative one."""
     columns = 32 if form.gate else 64
     sizes, box = (form.out_features, STAGED_TOKENS, tokens + 1), (columns, STAGED_TOKENS, 1)
-    return _encode(device, address - 2 * STAGED_TOKENS * stride, 2, sizes, (stride, stride), box, 2 * columns)
+    return encode_tensor_map(device, address - 2 * STAGED_TOKENS * stride, 2, sizes, (stride, stride), box, 2 * columns)
 
 
 def _map_bf16(device: int, address: int, rows: int, stride: int, form: Form, tile: Tile, box_rows: int) -> Map:
     if has_box_per_k_block(form, tile):
-        return _encode(device, address, 2, (form.in_features, rows, 1), (stride, K_BLOCK), (K_BLOCK, box_rows, 1), 128)
+        return encode_tensor_map(
+            device, address, 2, (form.in_features, rows, 1), (stride, K_BLOCK), (K_BLOCK, box_rows, 1), 128
+        )
     sizes, box = (K_BLOCK, rows, form.k_blocks), (K_BLOCK, box_rows, tile.k_blocks)
-    return _encode(device, address, 2, sizes, (stride, K_BLOCK), box, 128)
+    return encode_tensor_map(device, address, 2, sizes, (stride, K_BLOCK), box, 128)
 
 
 @lru_cache(maxsize=1 << 14)
-def _encode(
+def encode_tensor_map(
     device: int,
     address: int,
     element_bytes: int,
@@ -75,12 +77,12 @@ def _encode(
     with on_device(device):
         result = driver.cuTensorMapEncodeTiled(
             getattr(driver.CUtensorMapDataType, _TYPES[element_bytes]),
-            3,
+            len(sizes),
             address,
             [driver.cuuint64_t(size) for size in sizes],
             [driver.cuuint64_t(stride * element_bytes) for stride in strides],
             [driver.cuuint32_t(size) for size in box],
-            [driver.cuuint32_t(1)] * 3,
+            [driver.cuuint32_t(1)] * len(sizes),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, _SWIZZLES[swizzle]),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
