@@ -6,7 +6,6 @@ from typing import Any
 
 from cutlass_plans import Card
 from cutlass_plans.runtime import CudaKernel, Kernel, TritonKernel
-from cutlass_plans.runtime.trial import Failure, put_on_trial
 from mirgemm.engine.kernels import trial as engine_trial
 from mirgemm.engine.kernels.blocks import BLOCK, MOST_BLOCKS, SUMMARIZE
 from mirgemm.engine.kernels.draw import PICK
@@ -20,7 +19,7 @@ from mirgemm.model import trial as model_trial
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError
 from mirgemm.model.decoder import Decoder
 from mirgemm.model.drafters import Drafter
-from mirgemm.model.kernels.comparison import Mismatch, compared
+from mirgemm.model.kernels.comparison import try_kernels
 from mirgemm.model.loading import Options, resolve
 from mirgemm.model.spec import ModelSpec
 from mirgemm.speculative_config import SpeculativeConfig
@@ -47,22 +46,14 @@ def try_operations(
     kernels: list[Kernel], decoder: Decoder, speculates: bool = False, drafter: Drafter | None = None
 ) -> None:
     """Raises a PlanError if a kernel of the model or the engine is wrong on this GPU. GEMMs have their own trial."""
-    ours = [kernel for kernel in kernels if isinstance(kernel, TritonKernel | CudaKernel)]
 
-    def check(_: list[Kernel]) -> Failure | None:
-        try:
-            with compared():
-                model_trial.exercise(decoder, Card.of(decoder.device).multiprocessors)
-                engine_trial.exercise(decoder.device)
-                if speculates:
-                    speculation_trial.exercise(decoder, drafter)
-        except Mismatch as mismatch:
-            operation = mismatch.operation
-            suspects: list[Kernel] = [each for each in ours if isinstance(each, TritonKernel) == operation.is_triton]
-            return Failure(f"The kernel of {operation.kernel.__name__}", suspects, str(mismatch))
-        return None
+    def exercise() -> None:
+        model_trial.exercise(decoder, Card.of(decoder.device).multiprocessors)
+        engine_trial.exercise(decoder.device)
+        if speculates:
+            speculation_trial.exercise(decoder, drafter)
 
-    put_on_trial(ours, decoder.device.index, check)
+    try_kernels([each for each in kernels if isinstance(each, TritonKernel | CudaKernel)], decoder.device, exercise)
 
 
 def precompile_flags(

@@ -11,7 +11,7 @@ from cutlass_plans.weights import ceil_div, round_up
 from .batch import PAGE_TOKENS, Batch
 from .cache import Pages
 from .decoder import Decoder
-from .kernels.nvfp4 import round_to_nvfp4
+from .kernels.nvfp4 import exercise_nvfp4
 
 _LONG, _SHORT = 150, 12  # prompts: over several blocks of keys and chunks of any kernel, and within one
 _VOCABULARY = 32  # the embeddings are cut to so many tokens, since the reference copies them
@@ -21,7 +21,7 @@ def exercise(decoder: Decoder, multiprocessors: int) -> None:
     """Prefill and decode, at the token counts at which attention and routing change their kernels."""
     decoder = with_few_embeddings(decoder)
     if "nvfp4" in decoder.formats:
-        round_to_nvfp4(torch.arange(4096.0, device=decoder.device).square().sin().bfloat16().view(8, -1))
+        exercise_nvfp4(decoder.device)
     kv_heads = [group.kind.kv_heads for group in decoder.page_groups if isinstance(group.kind, Pages)]
     crowd = 2 * multiprocessors // min(kv_heads, default=multiprocessors) + 1  # so many need no KV splits
     batches = [(0, _LONG)], [(_LONG, _LONG + 1)], [(0, _SHORT)], [(_SHORT, _SHORT + 1), (0, 1)], [(0, 1)] * crowd

@@ -8,6 +8,7 @@ import torch
 from .plan import Plan, build_plan
 from .selection import Card, Choice, candidates
 from .spec import Spec
+from .stock.epilogue import SeparateEpilogue
 from .trial import kernel_of, try_gemms
 
 
@@ -35,5 +36,6 @@ def plan_on(spec: Spec, index: int, choice: Choice | None = None) -> Plan:
     if choice is not None and choice not in possible:
         raise ValueError(f"{choice} cannot run {spec}; expected one of its candidates")
     choice = choice or possible[0]
-    try_gemms([kernel_of(choice, spec, Card.of(index))], index)
+    epilogues = SeparateEpilogue.kernels(spec.form, Card.of(index).arch) if spec.form.block_scaled else []
+    try_gemms([kernel_of(choice, spec, Card.of(index)), *epilogues], index)
     return build_plan(spec, choice, index)

@@ -1,6 +1,6 @@
 """The short check that a GEMM's binary must pass before its first use: see `runtime/trial.py`."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache, partial
 
 import torch
@@ -14,6 +14,7 @@ from .kernel import GemmKernel
 from .plan import build_plan
 from .selection import Card, Choice, choices_of
 from .spec import Spec
+from .stock.epilogue import try_epilogues
 from .stock.kernel import StockKernel
 from .tiles import Tile
 
@@ -21,10 +22,11 @@ _TOKENS = 264  # more than any tile has
 _LONG_K = 4480  # more than the pipeline of a block with one tile holds, so that every stage is refilled
 
 
-def try_gemms(kernels: Iterable[Kernel], device: int) -> None:
+def try_gemms(kernels: Sequence[Kernel], device: int) -> None:
     """Raises a PlanError if one of the GEMMs among these kernels is wrong on the device."""
     gemms = [kernel for kernel in kernels if isinstance(kernel, GemmKernel | StockKernel)]
     put_on_trial(gemms, device, partial(_first_failure, device))
+    try_epilogues(kernels, device)
 
 
 def kernel_of(choice: Choice, spec: Spec, card: Card) -> Kernel:

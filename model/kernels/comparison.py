@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from cutlass_plans.runtime import Kernel, TritonKernel
+from cutlass_plans.runtime.trial import Failure, put_on_trial
 
 from .dispatch import Operation, interceptor
 
@@ -19,6 +22,27 @@ class Mismatch(Exception):
     def __init__(self, operation: Operation[..., Any], error: float) -> None:
         super().__init__(f"its relative error is {error:.2g}, where {TOLERANCE} is allowed")
         self.operation = operation
+
+
+def try_kernels(kernels: Sequence[Kernel], device: torch.device, exercise: Callable[[], object]) -> None:
+    """Raises a PlanError if one of these binaries is wrong on the GPU. `exercise` must launch them all."""
+
+    def check(_: list[Kernel]) -> Failure | None:
+        try:
+            with compared():
+                exercise()
+        except Mismatch as mismatch:
+            operation = mismatch.operation
+            suspects = [each for each in kernels if isinstance(each, TritonKernel) == operation.is_triton]
+            return Failure(f"The kernel of {operation.kernel.__name__}", suspects, str(mismatch))
+        return None
+
+    put_on_trial(kernels, device.index, check)
+
+
+def sample(rows: int, width: int, device: torch.device) -> Tensor:
+    """BF16 values between -1 and 1 with no pattern, which draw on no generator of the caller's."""
+    return torch.arange(rows * width, dtype=torch.float64).square().sin().bfloat16().view(rows, width).to(device)
 
 
 @contextmanager

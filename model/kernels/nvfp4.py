@@ -5,7 +5,8 @@ from torch import Tensor
 
 from cutlass_plans.runtime import TritonFunction
 from cutlass_plans.weights import E4M3_STEPS, FP4_GROUP, Weight, ceil_div, nvfp4_tensor_scale, quantize
-from mirgemm.model.kernels.dispatch import with_reference
+from mirgemm.model.kernels.comparison import sample, try_kernels
+from mirgemm.model.kernels.dispatch import arch_of, with_reference
 
 _BLOCKS = 128
 ROUND_TO_NVFP4 = TritonFunction.of(
@@ -19,8 +20,14 @@ ROUND_TO_NVFP4 = TritonFunction.of(
 
 def quantize_nvfp4(weight: Tensor) -> Weight:
     """For finite BF16 [N, K]."""
+    if weight.is_cuda:
+        try_kernels([ROUND_TO_NVFP4.kernel(arch_of(weight))], weight.device, lambda: exercise_nvfp4(weight.device))
     codes, scales, tensor_scale = round_to_nvfp4(weight)
     return Weight("nvfp4", codes, scales.view(torch.float8_e4m3fn), row_scale=tensor_scale)
+
+
+def exercise_nvfp4(device: torch.device) -> None:
+    round_to_nvfp4(sample(8, 512, device))
 
 
 def _reference(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,18 +1,24 @@
 """`torch.ops.mirgemm.project`, the operator under the public modules. It is what `torch.compile` sees of them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from ..kernels.comparison import try_kernels
+from ..kernels.dispatch import arch_of
 from ..kernels.rows import Norm
 from ..layers.projection import Projection
 from .flat import result_widths, unflatten
+from .trial import exercises
 
 # The modules' own projections. While one lives, so do the tensors at its addresses.
 _known: WeakValueDictionary[tuple[object, ...], Projection] = WeakValueDictionary()
+# Those whose Triton kernels have passed their trial, by their id and whether they had a norm.
+_tried: WeakValueDictionary[tuple[int, bool], Projection] = WeakValueDictionary()
 
 
 def projection_of(operands: Sequence[Tensor | None], layout: str, deterministic: bool) -> Projection:
@@ -22,6 +28,10 @@ def projection_of(operands: Sequence[Tensor | None], layout: str, deterministic:
 
 def project(projection: Projection, x: Tensor, norm_weight: Tensor | None, eps: float) -> list[Tensor]:
     """For x of [tokens, K] in any float type: a gated pair's result, or each GEMM's, in that type."""
+    if x.is_cuda and (call := (id(projection), norm_weight is not None)) not in _tried:
+        for kernels, exercise in exercises(projection, norm_weight is not None, arch_of(x)):
+            try_kernels(kernels, x.device, partial(exercise, x.device))
+        _tried[call] = projection
     norm = None
     if norm_weight is not None:
         weight = norm_weight.float().contiguous()

@@ -18,9 +18,10 @@ from cutlass_plans import Card, Plan, Spec, candidates, matmul
 from cutlass_plans.gemm import QuantizedInput, fits_fp4_cores, gemm_kernels
 from cutlass_plans.gemm.reference import reference_matmul
 from cutlass_plans.gemm.stock import block_scaled
-from cutlass_plans.gemm.stock.epilogue import SeparateEpilogue
+from cutlass_plans.gemm.stock.epilogue import SeparateEpilogue, first_failure
 from cutlass_plans.gemm.stock.launch import problem
 from cutlass_plans.gemm.stock.library import load_library
+from cutlass_plans.runtime import TritonFunction
 from cutlass_plans.runtime.store import fetch
 from cutlass_plans.runtime.targets import REGISTERS_PER_BLOCK, TARGETS
 from cutlass_plans.weights import FP4_GROUP, Encoding, Form, Gate, PackedWeight, pack, pack_gated, repack, swizzle
@@ -184,6 +185,15 @@ def test_a_plan_finishes_the_sums_in_the_workspace_that_it_is_lent(device, gate,
     with interpreted() if device == "cpu" else nullcontext():
         plan.execute(x, weight, out, workspace=out.new_empty(plan.workspace_bytes, dtype=torch.uint8))
     assert error(out, want.cpu().double()) < 6e-3
+
+
+@pytest.mark.parametrize("gate", [None, Gate.SILU])
+def test_the_separate_epilogue_passes_its_trial_and_would_fail_it_without_its_residual(device, gate, monkeypatch):
+    kernels, launch = SeparateEpilogue.kernels(form_of("nvfp4", gate=gate), "sm_100a"), TritonFunction.launch
+    with interpreted() if device == "cpu" else nullcontext():
+        assert first_failure(device, kernels) is None
+        monkeypatch.setattr(TritonFunction, "launch", lambda *given: launch(*given[:6], 0, *given[7:]))
+        assert all(first_failure(device, [kernel]).suspects == [kernel] for kernel in kernels)
 
 
 @given(st.sampled_from(ARCHS), st.integers(1, 20000), st.integers(1, 4000), st.booleans())
