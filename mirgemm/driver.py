@@ -206,10 +206,11 @@ def _start_preloading(kernels: list[Kernel], device: torch.device) -> Callable[[
     """Returns what waits for the binaries. They are compiled, and GEMMs are tried, while the weights load."""
 
     def prepare() -> None:
-        preload(kernels)
+        if not bundle:
+            preload(kernels)
         try_gemms(kernels, device.index)
 
-    if active_bundle():
+    if bundle := active_bundle():
         preload(kernels)  # a bundle that is damaged should not cost the time of loading
     pool = ThreadPoolExecutor(1)
     future = pool.submit(copy_context().run, prepare)

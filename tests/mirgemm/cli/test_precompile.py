@@ -8,12 +8,15 @@ import sys
 
 import family_support
 import pytest
+import torch
 from engine_support import ROOT
 
 from cutlass_plans.gemm import gemm_kernels
-from cutlass_plans.runtime import store
+from cutlass_plans.runtime import Bundle, store
 from cutlass_plans.runtime.kernel import Binary
 from cutlass_plans.weights import Encoding
+from mirgemm import driver
+from mirgemm.binaries import Checkpoint, Options, all_kernels
 
 
 @pytest.fixture
@@ -96,6 +99,16 @@ print("loaded")
         run_without_compilers(script, MIRGEMM_PLANS=tmp_path / "bundle", MIRGEMM_CACHE_DIR=tmp_path / "c") == "loaded\n"
     )
     assert not (tmp_path / "c").exists()
+
+
+def test_start_up_reads_each_binary_of_a_bundle_once(precompile, checkpoints, tmp_path, monkeypatch):
+    count, read, read_record = precompile("llama-bf16", "--arch", "sm_90a")[0], [], Bundle.read_record
+    monkeypatch.setattr(Bundle, "read_record", lambda bundle, key: read.append(key) or read_record(bundle, key))
+    monkeypatch.setattr(driver, "try_gemms", lambda kernels, _: [store.fetch(kernel) for kernel in kernels])
+    kernels = all_kernels(Checkpoint.open(checkpoints / "llama-bf16"), Options(), "sm_90a")
+    with store.using_bundle(tmp_path / "bundle"):
+        driver._start_preloading(kernels, torch.device("cuda", 0))()
+    assert len(read) == len(set(read)) == count
 
 
 @pytest.mark.gpu
