@@ -7,6 +7,7 @@ from itertools import islice
 
 from mirgemm.batch.task import Result, Task
 
+DEADLY = "A replica died each time that it ran this request, also alone."
 _CONVICTIONS = 3  # with no success between; past them, the fault is taken to be the replicas' own
 
 
@@ -61,6 +62,6 @@ class Dealer:
                 )
             with suppress(ValueError):
                 tasks[0].read()  # for its id
-            return [tasks[0].result(ValueError("A replica died each time that it ran this request, also alone."))]
+            return [tasks[0].result(ValueError(DEADLY))]
         self._suspects += filter(None, (tasks[1::2], tasks[::2]))
         return []

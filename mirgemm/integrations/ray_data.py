@@ -1,15 +1,18 @@
 """Generation over a Ray `Dataset`, one engine for each GPU. Ray Data does the scheduling and the retries."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
 from mirgemm.batch.answerer import answer_tasks
+from mirgemm.batch.dealer import DEADLY
 from mirgemm.batch.records import FIELDS, RecordTask, checked_record
 from mirgemm.batch.tables import result_schema, results_batch, without_nulls
-from mirgemm.batch.task import Defaults, Json, Line
+from mirgemm.batch.task import Defaults, Json, Line, Result
 from mirgemm.extras import require
+from mirgemm.integrations.deaths import Deaths
 from mirgemm.integrations.ray_cluster import cluster
 from mirgemm.integrations.ray_replicas import Placement
 from mirgemm.llm import LLM
@@ -49,9 +52,16 @@ def generate(
         batch_size=batch_size,
         batch_format="pyarrow",
         compute=require("ray.data", extra="ray").ActorPoolStrategy(size=replicas),
-        fn_constructor_args=(placement, defaults),
+        fn_constructor_args=(placement, defaults, _deaths()),
         **placement.resources,
     )
+
+
+def _deaths() -> Any:
+    """One actor for all of this program's jobs, on its own node, since the others may go."""
+    ray = require("ray", extra="ray")
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return ray.remote(Deaths).options(name="mirgemm-deaths", get_if_exists=True, label_selector=here).remote()
 
 
 class _Row(RecordTask):
@@ -64,14 +74,27 @@ class _Row(RecordTask):
 
 
 class _Replica:
-    def __init__(self, placement: Placement, defaults: Defaults) -> None:
+    def __init__(self, placement: Placement, defaults: Defaults, deaths: Any) -> None:
         self._llm, self._defaults = LLM(placement.model, **placement.options), defaults
+        self._ray, self._deaths = require("ray", extra="ray"), deaths
+        self._name = self._ray.get_runtime_context().get_actor_id()  # a restart keeps it
 
     def __call__(self, table: Any) -> Any:
         rows = table.select([name for name in table.column_names if name in _COLUMNS]).to_pylist()
-        results = answer_tasks(self._llm, (_Row(place, row, self._defaults) for place, row in enumerate(rows)))
-        added = results_batch([result.text for result in sorted(results)], result_schema(_ADDED))
+        added = results_batch([result.text for result in self._results(rows)], result_schema(_ADDED))
         table = table.drop_columns([name for name in _ADDED if name in table.column_names])
         for name in _ADDED:
             table = table.append_column(name, added[name])
         return table
+
+    def _results(self, rows: list[Json]) -> list[Result]:
+        """Ray Data repeats a dead replica's batch. It then runs in halves, until one row has killed twice, alone."""
+        tasks = [_Row(place, row, self._defaults) for place, row in enumerate(rows)]
+        group = hashlib.sha256(repr((self._defaults.began, rows)).encode()).digest()
+        if self._ray.get(self._deaths.begin.remote(self._name, group, 2 if len(rows) == 1 else 1)):
+            results = sorted(answer_tasks(self._llm, tasks))
+            self._ray.get(self._deaths.end.remote(self._name))
+            return results
+        if len(rows) == 1:
+            return [tasks[0].result(ValueError(DEADLY))]
+        return self._results(rows[: len(rows) // 2]) + self._results(rows[len(rows) // 2 :])

@@ -1,16 +1,24 @@
 """Replicas on a Ray cluster that these tests start on the loopback address."""
 
+import json
 import os
 import signal
 import sys
+from contextlib import suppress
+from datetime import datetime
 from importlib.util import find_spec
+from unittest.mock import Mock
 
 import pytest
 from engine_support import ROOT, read_lines, write_lines
 
 from mirgemm import LLM, SamplingParams
+from mirgemm.batch.dealer import DEADLY
 from mirgemm.batch.output import Output
+from mirgemm.batch.task import Defaults, Result
 from mirgemm.integrations import ray_data
+from mirgemm.integrations.deaths import Deaths
+from mirgemm.integrations.ray_replicas import Placement
 
 OPTIONS = "--device", "cpu", "--deterministic", "--kv-cache-tokens", 1024, "--max-tokens", 8, "--temperature", 1
 
@@ -85,3 +93,32 @@ def test_a_dataset_gains_the_completions_columns(ray, talker):
         assert (row["text"], row["token_ids"], row["error"]) == (expected.text, expected.token_ids, None)
         assert [list(dict(best)) for best in row["top_logprobs"]] == [list(best) for best in expected.top_logprobs]
     assert len(results[2]["token_ids"]) == 2 and results[3]["error"] == "The prompt is empty."
+
+
+@pytest.mark.parametrize("deadly", [set(), {0}, {3, 4, 19}, set(range(20))], ids=len)
+def test_only_the_rows_that_kill_a_replica_get_an_error(deadly, monkeypatch):
+    """With no Ray: a call that raises SystemExit stands for a death, and is repeated. The first is by chance."""
+    deaths, accidents = Deaths(), [SystemExit]
+
+    def answer_tasks(_, tasks):
+        if accidents or deadly & {task._row["seed"] for task in tasks}:
+            accidents.clear()
+            raise SystemExit
+        return [Result(task.line.place, json.dumps({"text": task._row["prompt"]}), False, 1) for task in tasks]
+
+    def repeated(table):
+        for _ in range(50):
+            with suppress(SystemExit):
+                actor = Mock(**{"begin.remote": deaths.begin, "end.remote": deaths.end})
+                return ray_data._Replica(Placement("model", {}, {}), defaults, actor)(table).to_pylist()
+
+    ray, defaults = Mock(get=lambda result: result), Defaults({}, {}, datetime.now())
+    for name, value in {"answer_tasks": answer_tasks, "LLM": Mock(), "require": lambda *_, **__: ray}.items():
+        monkeypatch.setattr(ray_data, name, value)
+    table = pytest.importorskip("pyarrow").table({"prompt": list(map(str, range(20))), "seed": range(20)})
+    if len(deadly) == 20:
+        with pytest.raises(ChildProcessError, match="died 32 times in a row"):
+            repeated(table)
+    else:
+        expected = [(None, DEADLY) if seed in deadly else (str(seed), None) for seed in range(20)]
+        assert [(row["text"], row["error"]) for row in repeated(table)] == expected
