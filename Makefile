@@ -9,10 +9,11 @@ export MODEL PROMPT PORT
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
+INSTALLER ?= $(BIN)/python -m pip install --no-compile
+INSTALL := $(INSTALLER) --constraint constraints.txt --editable
 CUDA_SOURCES = $(shell find cutlass_plans model tests -name '*.cuh' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: run serve test lint format
+.PHONY: run serve test pytest lint format
 
 run: .venv/run-installed
 	$(BIN)/mirgemm generate "$$MODEL" "$$PROMPT" --quantize nvfp4 --temperature 0 --max-tokens 100
@@ -20,7 +21,9 @@ run: .venv/run-installed
 serve: .venv/serve-installed
 	$(BIN)/mirgemm serve "$$MODEL" --port "$$PORT"
 
-test: lint
+test: lint pytest
+
+pytest: .venv/dev-installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/dev-installed
