@@ -1,6 +1,7 @@
 """GEMMs as plans: a spec, the kernel that is selected for it, and its launch."""
 
 from .cost import COSTS, Costs, TileCost, follows_a_full_card, tile_key
+from .fp8_input import best_input_format, quantize_fp8
 from .multiply import gemm_kernels, matmul
 from .plan import build_plan
 from .reference import apply_gate

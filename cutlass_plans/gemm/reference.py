@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..weights.encoding import Gate
 from ..weights.packing import GATE_ROWS, PackedWeight
+from .fp8_input import fp8_values
 from .spec import Input, QuantizedInput
 
 # Dequantizing costs far more than a token's GEMM, so the CPU keeps the result for as long as the weight lives.
-_dequantized: WeakKeyDictionary[PackedWeight, tuple[int, Tensor]] = WeakKeyDictionary()
+_dequantized: WeakKeyDictionary[PackedWeight, tuple[int, dict[str, Tensor]]] = WeakKeyDictionary()
 
 
 def reference_matmul(
@@ -23,9 +24,10 @@ def reference_matmul(
     deterministic: bool = False,
 ) -> Tensor:
     """`residual + gate(x W^T * column_scale + bias)`, summed in FP32 and rounded before the residual is added."""
-    form = weight.form
-    x = x.dequantized() if isinstance(x, QuantizedInput) else x
-    values = _cached_values(weight)
+    form, token_scales = weight.form, None
+    if isinstance(x, QuantizedInput):
+        x, token_scales = (fp8_values(x, form.in_features), x.scales) if x.format == "fp8" else (x.dequantized(), None)
+    values = _cached_values(weight, "bf16" if token_scales is None else "fp8")
     bounds = [0, len(x)] if offsets is None else offsets.tolist()
     y = torch.zeros(len(x), form.rows, dtype=torch.float32, device=x.device)
     for expert, (first, end) in enumerate(pairwise(bounds)):
@@ -33,6 +35,8 @@ def reference_matmul(
             continue
         rows = slice(expert * form.rows, (expert + 1) * form.rows)
         y[first:end] = _multiply(x[first:end].float(), values[rows].float(), deterministic)
+        if token_scales is not None:
+            y[first:end] *= token_scales[first:end, None]
         if weight.column_scale is not None:
             y[first:end] *= weight.column_scale[rows]
         if weight.bias is not None:
@@ -56,10 +60,13 @@ def _multiply(x: Tensor, w: Tensor, deterministic: bool) -> Tensor:
     return x @ w.T
 
 
-def _cached_values(weight: PackedWeight) -> Tensor:
+def _cached_values(weight: PackedWeight, input_format: str) -> Tensor:
     if weight.codes.is_cuda or weight.form.encoding.format == "bf16":
-        return weight.dequantized()
+        return weight.dequantized(input_format)
     writes = sum(t._version for t in (weight.codes, weight.scales) if t is not None and not t.is_inference())
     if weight not in _dequantized or _dequantized[weight][0] != writes:
-        _dequantized[weight] = writes, weight.dequantized()
-    return _dequantized[weight][1]
+        _dequantized[weight] = writes, {}
+    by_format = _dequantized[weight][1]
+    if input_format not in by_format:
+        by_format[input_format] = weight.dequantized(input_format)
+    return by_format[input_format]

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from ..weights.block_scaled import read_operand, swizzled_bytes
+from ..weights.encoding import round_up
 from ..weights.formats import FORMATS
 from ..weights.packing import Form
+
+FP8_COLUMNS = 128  # a row of FP8 inputs is padded to whole swizzled rows of shared memory
 
 
 class Spec(NamedTuple):
@@ -19,7 +22,7 @@ class Spec(NamedTuple):
     accumulate: bool = False  # the result is added to the output
     deterministic: bool = False  # a token's bits do not depend on `tokens`
     settled: bool = False  # an earlier plan on the stream has used these offsets, so they need not be waited for
-    input_format: str = "bf16"  # or, with a block-scaled weight, that weight's format
+    input_format: str = "bf16"  # "fp8" if the weight is packed for it; with a block-scaled weight, that weight's format
 
     def __str__(self) -> str:
         form = self.form
@@ -30,14 +33,14 @@ class Spec(NamedTuple):
 
 
 class QuantizedInput(NamedTuple):
-    """An input in "nvfp4" or "mxfp4", in the layout of `weights/block_scaled.py`."""
+    """An input in "nvfp4" or "mxfp4", as `weights/block_scaled.py` lays it out, or in "fp8", as `fp8_input.py` does."""
 
     format: str
-    codes: Tensor  # uint8 [tokens, K / 2]
-    scales: Tensor  # uint8, swizzled
+    codes: Tensor  # uint8: for FP4 [tokens, K / 2], and for FP8 [tokens, padded K]
+    scales: Tensor  # for FP4 uint8, swizzled, and for FP8 float32 [tokens]
 
     def dequantized(self) -> Tensor:
-        """The bfloat16 [tokens, K], which is exact."""
+        """The bfloat16 [tokens, K] of an FP4 input, which is exact."""
         return read_operand(*self).dequantize().bfloat16()
 
 
@@ -45,21 +48,24 @@ Input = Tensor | QuantizedInput  # a plain tensor is bfloat16 [tokens, K]
 
 
 def check_formats(spec: Spec) -> None:
-    if spec.input_format != spec.form.input_format:
+    """A weight for FP8 inputs takes BF16 ones too, but they would give a token other bits."""
+    also_bf16 = spec.form.encoding.for_fp8 and not spec.deterministic
+    if spec.input_format != spec.form.input_format and not (also_bf16 and spec.input_format == "bf16"):
         raise ValueError(f"the input is in {spec.input_format}; the weight is packed for {spec.form.input_format}")
 
 
 def check_operands(spec: Spec, x: Input, out: Tensor, offsets: Tensor | None, device: torch.device) -> None:
     tokens, form = spec.tokens, spec.form
-    if isinstance(x, QuantizedInput):
-        _expect_format(x.format, spec)
+    _expect_format(x.format if isinstance(x, QuantizedInput) else "bf16", spec)
+    if not isinstance(x, QuantizedInput):
+        _expect("x", x, (tokens, form.in_features), torch.bfloat16, device)
+    elif x.format == "fp8":
+        _expect("x.codes", x.codes, (tokens, round_up(form.in_features, FP8_COLUMNS)), torch.uint8, device)
+        _expect("x.scales", x.scales, (tokens,), torch.float32, device)
+    else:
         _expect("x.codes", x.codes, (tokens, form.in_features // 2), torch.uint8, device)
         scale_bytes = swizzled_bytes(tokens, form.in_features // FORMATS[x.format].group)
         _expect("x.scales", x.scales, (scale_bytes,), torch.uint8, device)
-    elif spec.input_format == "bf16":
-        _expect("x", x, (tokens, form.in_features), torch.bfloat16, device)
-    else:
-        _expect_format("bf16", spec)
     _expect("out", out, (tokens, form.out_features), spec.out_dtype, device)
     if (offsets is None) != (form.experts == 0):
         raise ValueError(f"the weight has {form.experts} experts; offsets must be given exactly if it has any")

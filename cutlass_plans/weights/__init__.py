@@ -4,7 +4,7 @@ from .block_scaled import swizzle, swizzled_bytes
 from .encoding import Encoding, Gate, ZeroPoints, ceil_div, round_up
 from .formats import FORMATS, FP4_GROUP, INT4_GROUPS
 from .overwriting import overwrite, packed_rows
-from .packing import LAYOUT_VERSION, Form, PackedWeight, pack, pack_gated, stack_experts
+from .packing import LAYOUT_VERSION, Form, PackedWeight, pack, pack_as, pack_gated, stack_experts
 from .quantization import (
     E4M3_STEPS,
     QUANTIZABLE,

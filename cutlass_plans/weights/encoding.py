@@ -20,6 +20,7 @@ class Encoding(NamedTuple):
     format: str
     group_size: int = 0
     zero_points: ZeroPoints = "none"
+    for_fp8: bool = False  # recoded and laid out for FP8 tensor cores: see `fp8_recoding.py` and `layout.py`
 
     @staticmethod
     def int4(group_size: int, in_features: int, zero_points: ZeroPoints = "none") -> "Encoding":
@@ -31,9 +32,13 @@ class Encoding(NamedTuple):
 
     @property
     def name(self) -> str:
-        if self.format != "int4":
-            return self.format
-        return f"int4g{self.group_size}" + {"none": "", "integer": "z", "float": "f"}[self.zero_points]
+        zero_points = {"none": "", "integer": "z", "float": "f"}[self.zero_points]
+        return self.format + f"g{self.group_size}{zero_points}" * (self.format == "int4") + "_for_fp8" * self.for_fp8
+
+    @property
+    def activations(self) -> str:
+        """What `pack` is told, to give this encoding."""
+        return "fp8" if self.for_fp8 else "bf16"
 
     @property
     def element(self) -> str:
@@ -44,7 +49,7 @@ class Encoding(NamedTuple):
     def policy(self) -> str:
         """The C++ type that dequantizes it."""
         arguments = f"<{self.group_size}, ZeroPoints::{self.zero_points.title()}>" if self.group_size else ""
-        return FORMATS[self.format].policy + arguments
+        return FORMATS[self.format].policy + "ForFp8" * self.for_fp8 + arguments
 
     @property
     def code_bits(self) -> int:
@@ -75,6 +80,7 @@ ENCODINGS = (
     *(Encoding(format) for format in FORMATS if format != "int4"),
     *(Encoding("int4", group, zero_points) for group in INT4_GROUPS for zero_points in get_args(ZeroPoints)),
 )
+FP8_ENCODINGS = tuple(encoding._replace(for_fp8=True) for encoding in ENCODINGS if encoding.format != "bf16")
 
 
 class _GateConstants(NamedTuple):

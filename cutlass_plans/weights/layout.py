@@ -8,6 +8,10 @@ Codes lie in tiles of 16 rows by 64 of K, in the order of the A fragment that `m
 
 With 4 bits those are one 32-bit word, and a lane's four words of a tile are one 16-byte load. Scales lie in a tensor
 of their own, with rows g and g + 8 in the low and the high half of a word.
+
+For FP8 tensor cores, lane `4g + t` instead holds k = 16t to 16t + 15 of both rows, so that it needs one scale for each.
+Instruction j takes 8 of them: the even ones in registers 0 and 1, and the odd ones in 2 and 3. With 4 bits a row's 8
+are one word, with the even ones in its low half. `gemm/fp8_input.py` puts the activations in the same order of K.
 """
 
 from collections.abc import Sequence
@@ -15,7 +19,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .encoding import K_BLOCK, TILE_ROWS, Encoding
+from .encoding import TILE_ROWS, Encoding
 
 _CHUNK_WORDS = 1 << 21  # bounds the temporaries of a bit permutation to some tens of megabytes
 
@@ -31,28 +35,38 @@ _BITS = [(register, odd_k, bit) for register in range(4) for odd_k in range(2) f
 _FP4_PLACES = [_fp4_bit(*bit) for bit in _BITS]
 _INT4_PLACES = [4 * register + 16 * odd_k + bit for register, odd_k, bit in _BITS]
 _FP8_PLACES = [8 * byte + bit for byte in (0, 2, 1, 3) for bit in range(8)]  # each register gets a byte of each half
-_PLACES = {"e2m1": _FP4_PLACES, "u4": _INT4_PLACES, "e4m3": _FP8_PLACES}  # by the type of a code
 
 # A row-major tile's axes, and their packed order.
 #   4 bits: tile, row half, g, K block, 16 of K, K half, t                     (a byte is a register)
 #   8 bits: tile, row half, g, K block, 32 of K, 16 of K, K half, t, odd k     (two 16-byte loads a lane)
-_CODE_AXES = {4: (4, 2, 4), 8: (2, 2, 2, 4, 2)}
-_CODE_ORDER = {4: (0, 3, 2, 6, 4, 5, 1), 8: (0, 3, 4, 2, 7, 5, 6, 1, 8)}
+# For FP8 tensor cores:
+#   4 bits: tile, row half, g, K block, t, j, pair                             (a byte is a pair)
+#   8 bits: tile, row half, g, K block, t, j, pair, odd k
+_NIBBLES = (4, 2, 4), (0, 3, 2, 6, 4, 5, 1)
+_NIBBLES_FOR_FP8 = (4, 2, 4), (0, 3, 2, 4, 5, 1, 6)
+_CODE_LAYOUTS = {  # by the type of a code and `for_fp8`: the axes of a K block, the order, and a word's bits
+    ("e2m1", False): (*_NIBBLES, _FP4_PLACES),
+    ("u4", False): (*_NIBBLES, _INT4_PLACES),
+    ("e4m3", False): ((2, 2, 2, 4, 2), (0, 3, 4, 2, 7, 5, 6, 1, 8), _FP8_PLACES),
+    ("e2m1", True): (*_NIBBLES_FOR_FP8, _INT4_PLACES),
+    ("u4", True): (*_NIBBLES_FOR_FP8, _INT4_PLACES),
+    ("e4m3", True): ((4, 2, 4, 2), (0, 3, 5, 2, 4, 7, 1, 6), list(range(32))),
+}
 # Scales: tile, row half, g, record, word, the two bytes of a half word.
 _SCALE_ORDER = (0, 3, 2, 4, 1, 5)
 
 
 def tile_codes(codes: Tensor, encoding: Encoding) -> Tensor:
     """Row-major bytes, in whole tiles -> int32 [rows / 16, K / 64, words]."""
-    axes = _code_axes(len(codes), codes.shape[1] * 8 // encoding.code_bits // K_BLOCK, encoding)
-    by_lane = codes.reshape(axes).permute(_CODE_ORDER[encoding.code_bits])
-    return _move_bits(by_lane, _PLACES[encoding.element]).view(axes[0], axes[3], -1)
+    block, order, places = _CODE_LAYOUTS[encoding.element, encoding.for_fp8]
+    tiles = codes.reshape(len(codes) // TILE_ROWS, 2, 8, -1, *block)
+    return _move_bits(tiles.permute(order), places).view(len(tiles), tiles.shape[3], -1)
 
 
 def untile_codes(words: Tensor, encoding: Encoding) -> Tensor:
-    rows = len(words) * TILE_ROWS
-    by_lane = _move_bits(words.view(torch.uint8), _inverse(_PLACES[encoding.element])).view(torch.uint8)
-    return _unpermute(by_lane, _code_axes(rows, words.shape[1], encoding), _CODE_ORDER[encoding.code_bits])
+    block, order, places = _CODE_LAYOUTS[encoding.element, encoding.for_fp8]
+    by_lane = _move_bits(words.view(torch.uint8), _inverse(places)).view(torch.uint8)
+    return _unpermute(by_lane, (len(words), 2, 8, words.shape[1], *block), order)
 
 
 def tile_scales(scales: Tensor, encoding: Encoding) -> Tensor:
@@ -64,10 +78,6 @@ def tile_scales(scales: Tensor, encoding: Encoding) -> Tensor:
 def untile_scales(words: Tensor, encoding: Encoding) -> Tensor:
     records = words.shape[1] * 4 // (TILE_ROWS * encoding.scale_bytes)
     return _unpermute(words.view(torch.uint8), _scale_axes(len(words) * TILE_ROWS, records, encoding), _SCALE_ORDER)
-
-
-def _code_axes(rows: int, k_blocks: int, encoding: Encoding) -> tuple[int, ...]:
-    return (rows // TILE_ROWS, 2, 8, k_blocks, *_CODE_AXES[encoding.code_bits])
 
 
 def _scale_axes(rows: int, records: int, encoding: Encoding) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import layout
 from .block_scaled import swizzle
-from .packing import GATE_ROWS, Form, PackedWeight, pack, pack_gated
+from .packing import GATE_ROWS, Form, PackedWeight, pack_as
 from .weight import Weight
 
 
@@ -28,10 +28,7 @@ def overwrite(target: PackedWeight, widths: Sequence[int], weights: Sequence[Wei
         given.get(shard) or any_given.rows(torch.zeros(width, dtype=torch.int64, device=device))
         for shard, width in enumerate(widths)
     ]
-    if form.gate:
-        source = pack_gated(filled[0], filled[1], None, form.gate, block_scaled=form.block_scaled)
-    else:
-        source = pack(filled, block_scaled=form.block_scaled)
+    source = pack_as(form, filled)
     if source.form != form:
         raise ValueError(f"the new weights are {source.form}; expected {form}")
 

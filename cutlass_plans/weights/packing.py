@@ -13,7 +13,8 @@ from . import block_scaled as block_scaled_layout
 from . import layout
 from .encoding import K_BLOCK, TILE_ROWS, Encoding, Gate, ceil_div, round_up
 from .formats import FP4_GROUP
-from .recoding import dequantize, recode
+from .fp8_recoding import bf16_operand, fp8_operand, to_fp8
+from .recoding import Recoded, dequantize, recode
 from .weight import Weight
 
 LAYOUT_VERSION = 1  # of a PackedWeight's tensors, for those who store them
@@ -33,7 +34,7 @@ class Form(NamedTuple):
     @property
     def input_format(self) -> str:
         """Of the inputs that its layout is made for."""
-        return self.encoding.format if self.block_scaled else "bf16"
+        return self.encoding.format if self.block_scaled else self.encoding.activations
 
     @property
     def rows(self) -> int:
@@ -98,7 +99,7 @@ class PackedWeight:
         return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
     def to(self, device: torch.device | str) -> "PackedWeight":
-        return _finished(self._map(lambda tensor: tensor.to(device)))
+        return finished(self._map(lambda tensor: tensor.to(device)))
 
     def followed_by(self, weight: "PackedWeight") -> "PackedWeight":
         """The same weight, whose small-M plans end by fetching the start of `weight` into L2. No result changes."""
@@ -111,18 +112,26 @@ class PackedWeight:
         one = self._map(lambda tensor: tensor.unflatten(0, (self.form.experts, -1))[index])
         return replace(one, form=self.form._replace(experts=0))
 
-    def dequantized(self) -> Tensor:
-        """The bfloat16 [packed rows, K] that the tensor cores multiply. The column scale is not in it."""
-        codes, scales, encoding = self.codes, self.scales, self.form.encoding
-        if self.form.block_scaled and scales is not None:
-            return block_scaled_layout.read_operand(encoding.format, codes, scales).dequantize().bfloat16()
-        if encoding.format != "bf16":
-            codes = layout.untile_codes(codes, encoding)
-        if scales is not None:
-            scales = layout.untile_scales(scales, encoding)
-        return dequantize(codes, scales, encoding)[:, : self.form.in_features]
+    def dequantized(self, input_format: str = "bf16") -> Tensor:
+        """The [packed rows, K] that the tensor cores multiply such inputs by. The column scale is not in it.
+
+        It is bfloat16, but float32 for FP8 blocks with FP8 inputs.
+        """
+        encoding = self.form.encoding
+        if self.form.block_scaled and self.scales is not None:
+            return block_scaled_layout.read_operand(encoding.format, self.codes, self.scales).dequantize().bfloat16()
+        operand = (fp8_operand if input_format == "fp8" else bf16_operand) if encoding.for_fp8 else dequantize
+        return operand(*self.untiled()[:2], encoding)[:, : self.form.in_features]
 
     widened = dequantized  # its other public name
+
+    def untiled(self) -> Recoded:
+        """The packed rows, row-major and with their padding, of a weight that is not block-scaled."""
+        encoding = self.form.encoding
+        codes = self.codes if encoding.format == "bf16" else layout.untile_codes(self.codes, encoding)
+        return Recoded(
+            codes, None if self.scales is None else layout.untile_scales(self.scales, encoding), self.column_scale
+        )
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
         codes, *others = self.tensors
@@ -134,11 +143,15 @@ def pack(
     biases: Tensor | Sequence[Tensor | None] | None = None,
     *,
     block_scaled: bool = False,
+    activations: str = "bf16",
 ) -> PackedWeight:
-    """Packs one weight, or several of one encoding and K side by side, each with its own scales and bias."""
+    """Packs one weight, or several of one encoding and K side by side, each with its own scales and bias.
+
+    With `activations="fp8"` a quantized weight is laid out for Hopper's FP8 tensor cores.
+    """
     weights = [weights] if isinstance(weights, Weight) else list(weights)
     biases = [biases] if isinstance(biases, Tensor) else biases
-    form = _shared_form(weights, sum(weight.shape[0] for weight in weights), block_scaled)
+    form = _shared_form(weights, sum(weight.shape[0] for weight in weights), block_scaled, activations)
     return _pack(form, weights, biases, lambda parts: parts[0] if len(parts) == 1 else torch.cat(parts))
 
 
@@ -149,17 +162,26 @@ def pack_gated(
     gate: Gate = Gate.SILU,
     *,
     block_scaled: bool = False,
+    activations: str = "bf16",
 ) -> PackedWeight:
     """Packs two projections whose outputs `gate` joins into the result."""
     if gate_weight.shape != up_weight.shape:
         raise ValueError(f"the gate is {list(gate_weight.shape)} and up is {list(up_weight.shape)}; expected one shape")
-    form = _shared_form([gate_weight, up_weight], gate_weight.shape[0], block_scaled)._replace(gate=gate)
+    form = _shared_form([gate_weight, up_weight], gate_weight.shape[0], block_scaled, activations)._replace(gate=gate)
 
     def interleave(parts: list[Tensor]) -> Tensor:
         runs = [_pad_to(part, form.rows // 2).unflatten(0, (-1, GATE_ROWS)) for part in parts]
         return torch.stack(runs, 1).flatten(0, 2)
 
     return _pack(form, [gate_weight, up_weight], biases, interleave)
+
+
+def pack_as(form: Form, weights: Sequence[Weight], biases: Sequence[Tensor | None] | None = None) -> PackedWeight:
+    """Packs one expert, or a dense weight, with the gate and in the layout of `form`."""
+    block_scaled, activations = form.block_scaled, form.encoding.activations
+    if form.gate:
+        return pack_gated(weights[0], weights[1], biases, form.gate, block_scaled=block_scaled, activations=activations)
+    return pack(weights, biases, block_scaled=block_scaled, activations=activations)
 
 
 def stack_experts(experts: Iterable[PackedWeight], count: int) -> PackedWeight:
@@ -180,10 +202,10 @@ def stack_experts(experts: Iterable[PackedWeight], count: int) -> PackedWeight:
         filled += 1
     if stacked is None or filled != count:
         raise ValueError(f"there are {filled} experts; expected {count}")
-    return _finished(stacked)
+    return finished(stacked)
 
 
-def _shared_form(weights: Sequence[Weight], out_features: int, block_scaled: bool) -> Form:
+def _shared_form(weights: Sequence[Weight], out_features: int, block_scaled: bool, activations: str) -> Form:
     forms = {Form(weight.encoding, weight.shape[1], out_features, block_scaled=block_scaled) for weight in weights}
     if len(forms) != 1:
         raise ValueError(f"the weights are {list(weights)}; expected at least one, and all of one encoding and K")
@@ -191,7 +213,13 @@ def _shared_form(weights: Sequence[Weight], out_features: int, block_scaled: boo
         raise ValueError("a weight has act-order groups; pack its sorted_by_group(), and gather the input to match")
     if block_scaled and weights[0].format not in FP4_GROUP:
         raise ValueError(f"the weights are {list(weights)}; block_scaled is for nvfp4 and mxfp4")
-    return forms.pop()
+    if activations not in ("bf16", "fp8"):
+        raise ValueError(f"activations is {activations!r}; expected bf16 or fp8")
+    if activations == "fp8" and (block_scaled or weights[0].format == "bf16"):
+        raise ValueError(
+            f"the weights are {list(weights)}; FP8 activations are for quantized ones, without block_scaled"
+        )
+    return forms.pop()._replace(encoding=weights[0].encoding._replace(for_fp8=activations == "fp8"))
 
 
 def _pack(
@@ -217,13 +245,15 @@ def _pack(
         return _pad_to(join([part.to(device, torch.float32) for part in filled]), form.rows).contiguous()
 
     recoded = [(block_scaled_layout.recode if form.block_scaled else recode)(weight) for weight in weights]
+    if form.encoding.for_fp8:
+        recoded = [to_fp8(part, form.encoding) for part in recoded]
     scales = [part.scales for part in recoded if part.scales is not None]
-    operands = _laid_out(form, join([part.codes for part in recoded]), join(scales) if scales else None)
+    operands = laid_out(form, join([part.codes for part in recoded]), join(scales) if scales else None)
     column_scale = by_row([part.column_scale for part in recoded], 1.0)
-    return _finished(PackedWeight(form, *operands, column_scale, by_row(biases, 0.0)))
+    return finished(PackedWeight(form, *operands, column_scale, by_row(biases, 0.0)))
 
 
-def _laid_out(form: Form, codes: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def laid_out(form: Form, codes: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Recoded, row-major codes and scales, padded and in the form's layout."""
     encoding, rows = form.encoding, form.rows
     if encoding.format == "bf16":
@@ -247,7 +277,7 @@ def _pad_to(tensor: Tensor, *sizes: int) -> Tensor:
     return pad(tensor, [side for amount in reversed(missing) for side in (0, amount)]) if any(missing) else tensor
 
 
-def _finished(packed: PackedWeight) -> PackedWeight:
+def finished(packed: PackedWeight) -> PackedWeight:
     """Waits for the writes to the weight: under PDL, a plan reads it before earlier kernels have finished."""
     if packed.codes.is_cuda:
         torch.cuda.current_stream(packed.device).synchronize()

@@ -49,8 +49,12 @@ def fold_signs(codes: Tensor, e4m3: Tensor) -> Tensor:
 
 def fp4_scales(scales: Tensor, format: str) -> Tensor:
     """The float32 factor by which a kernel multiplies the E2M1 values of a block, from the block's recoded scale."""
-    bits = (scales.short() << 4) | 0x7000 if format == "nvfp4" else scales.short() << 7
-    return bits.view(torch.bfloat16).float() * 2.0**-126
+    return fp4_scale_bits(scales, format).view(torch.bfloat16).float() * 2.0**-126
+
+
+def fp4_scale_bits(scales: Tensor, format: str) -> Tensor:
+    """The BF16 that a kernel makes of a recoded scale, as int16."""
+    return (scales.short() << 4) | 0x7000 if format == "nvfp4" else scales.short() << 7
 
 
 def _recode_nvfp4(weight: Weight, scales: Tensor) -> Recoded:
@@ -96,8 +100,13 @@ def _recode_int4(weight: Weight, scales: Tensor) -> Recoded:
 
 
 def _dequantize_int4(codes: Tensor, scales: Tensor, encoding: Encoding) -> Tensor:
+    return int4_values(codes, scales.view(torch.bfloat16), encoding)
+
+
+def int4_values(codes: Tensor, fields: Tensor, encoding: Encoding) -> Tensor:
+    """In float32, from each group's recoded fields."""
     nibbles = split_nibbles(codes)
-    fields = scales.view(torch.bfloat16).float().unflatten(1, (-1, 1 if encoding.zero_points == "none" else 2))
+    fields = fields.float().unflatten(1, (-1, 1 if encoding.zero_points == "none" else 2))
     fields = fields.repeat_interleave(encoding.group_size, 1)[:, : nibbles.shape[1]]
     scale, second = fields[..., 0], fields[..., -1]
     values = (nibbles.float() + 128 - (second if encoding.zero_points == "integer" else 136)) * scale

@@ -6,7 +6,7 @@ import torch
 
 from .encoding import Encoding, ceil_div
 from .formats import FORMATS
-from .packing import Form, PackedWeight, pack, pack_gated, stack_experts
+from .packing import Form, PackedWeight, pack_as, stack_experts
 from .weight import Weight
 
 
@@ -44,6 +44,5 @@ def random_packed(
         return stack_experts((random_packed(one, device, generator) for _ in range(form.experts)), form.experts)
     draw = partial(random_weight, form.encoding, form.out_features, form.in_features, device, generator)
     biases = list(torch.randn(2, form.out_features, generator=generator, device=device))
-    if form.gate:
-        return pack_gated(draw(), draw(), biases, form.gate, block_scaled=form.block_scaled)
-    return pack(draw(), biases[0], block_scaled=form.block_scaled)
+    weights = [draw(), draw()] if form.gate else [draw()]
+    return pack_as(form, weights, biases[: len(weights)])
