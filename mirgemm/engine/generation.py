@@ -35,6 +35,8 @@ class Generation(TokenSequence):
         params = self.params = request.params
         self.policy = pack_policy(params, _seed_of(request.seed, sample), vocab_size)
         self.constraint = request.constraints[sample] if request.constraints else None
+        may_stop = request.stop_tokens or params.stop or self.constraint or params.max_tokens is None
+        self.least_length += params.min_tokens if may_stop else request.new_tokens
         self.drawn_at = 0  # the index of its newest token among the step's draws
         self.finish_reason: Literal["stop", "length"] | None = None
         self._sent = self.prompt_length

@@ -3,10 +3,11 @@
 from collections import deque
 from typing import Generic, NamedTuple, TypeVar
 
+from mirgemm.engine.growth import Growth
 from mirgemm.engine.pages import Arena
 from mirgemm.engine.prefixes import Match, PrefixCache
 from mirgemm.engine.sequence import TokenSequence
-from mirgemm.engine.tables import most_pages
+from mirgemm.engine.tables import most_pages, pages_for
 from mirgemm.model.cache import PAGE_TOKENS
 
 S = TypeVar("S", bound=TokenSequence)
@@ -31,6 +32,7 @@ class Scheduler(Generic[S]):
     def __init__(self, arena: Arena, max_sequences: int, max_tokens: int, prefix_caching: bool) -> None:
         self.arena, self._prefixes = arena, PrefixCache(arena, prefix_caching)
         self.max_sequences, self.max_tokens = max_sequences, max_tokens
+        self._growth = Growth()
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
@@ -86,6 +88,7 @@ class Scheduler(Generic[S]):
         running = []
         for sequence in self.running:
             if sequence.finished or (sequence.length == sequence.final_length and sequence.fully_scheduled):
+                self._growth.record(sequence)
                 self._release(sequence)
             else:
                 running.append(sequence)
@@ -157,7 +160,7 @@ class Scheduler(Generic[S]):
         self.waiting.extendleft(reversed(deferred))
 
     def _fits(self, sequence: S, match: Match) -> bool:
-        """Whether its whole prompt fits, with a page to spare for each other sequence, or it would soon be undone."""
+        """Whether its prompt and the answers fit, with a page to spare for each other sequence. Else it is undone."""
         forks = len(sequence.forks) if self.running else 0  # alone, it must start in any case
         more = []
         for pool in self.arena.pools:
@@ -168,7 +171,11 @@ class Scheduler(Generic[S]):
             shared = map(pool.find, match.keys[: match.usable] if pool.window is None else ())
             held = sum([page is not None and pool.holders[page] > 0 for page in shared])
             more.append(most_pages(sequence.length, pool.window, self.max_tokens) - held + len(self.running) + forks)
-        return self.arena.fits(more)
+        if not self.arena.fits(more):
+            return False
+        growth = pages_for(self._growth.peak(self.running, sequence))
+        grows = [not pool.is_state and pool.window is None for pool in self.arena.pools]
+        return not growth or self.arena.fits([pages + growth * own for pages, own in zip(more, grows, strict=True)])
 
     def _start(self, sequence: S, match: Match, budget: int) -> Chunk[S]:
         self._prefixes.reuse(sequence, match)

@@ -16,6 +16,7 @@ class TokenSequence:
         self.tokens = array("i", prompt)
         self.prompt_length = self.length = len(self.tokens)
         self.final_length = self.length + new_tokens
+        self.least_length = self.length  # that it is sure to reach, unless it is cancelled
         self.shared_prefix = shared_prefix  # tokens with which other prompts are likely to begin
         self.forks: list[Self] = []  # other samples of the prompt, which join once it has been computed
         self.computed = 0  # positions that are in the cache, or on their way there

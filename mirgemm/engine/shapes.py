@@ -24,7 +24,8 @@ class Shapes:
         if not self.graphs or (prefills and rows > MOST_GRAPHED_ROWS):
             return Shape(rows, decodes + prefills, decodes), False
         if not prefills:
-            rows = rows if rows <= _EXACT_DECODES else min(rows + -rows % _EXACT_DECODES, self.most_sequences)
+            granule = max(_power_of(2, rows) // 16, _EXACT_DECODES)
+            rows = rows if rows <= _EXACT_DECODES else min(rows + -rows % granule, self.most_sequences)
             return Shape(rows, rows, rows), True
         granule = max(_power_of(2, rows) // 16, 16)
         rows = min(rows + -rows % granule, self.most_rows)

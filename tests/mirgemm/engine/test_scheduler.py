@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mirgemm.engine import prefixes
+from mirgemm.engine import growth, prefixes
 from mirgemm.engine.pages import Arena
 from mirgemm.engine.scheduler import Scheduler
 from mirgemm.engine.sequence import TokenSequence
@@ -254,6 +254,24 @@ def test_the_youngest_gives_way_when_pages_run_out():
     assert machine.scheduler.running == [first] and list(machine.scheduler.waiting) == [second]
     machine.finish()
     assert len(first.tokens) == len(second.tokens) == 120
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["from the request", "from earlier answers"])
+def test_long_answers_wait_for_room_and_are_not_preempted(monkeypatch, known):
+    monkeypatch.setattr(growth, "_LONG_ANSWER", 32)
+    monkeypatch.setattr(growth, "_ANSWERS_REMEMBERED", 1)
+    machine = Machine(spare=20)
+    if not known:
+        machine.add([9], 100)
+        machine.finish()
+    for first in range(8):
+        (sequence,) = machine.add([first] * 20, 100)
+        sequence.least_length += 100 * known
+    for _ in range(20):
+        machine.step()
+    assert len(machine.scheduler.running) == 3  # there are 28 pages, and each ends with 8
+    machine.finish()
+    assert not machine.scheduler.preemptions
 
 
 def test_blank_pages_are_taken_first_and_then_the_longest_idle():
