@@ -18,6 +18,7 @@ _EITHER = (None, True, False)
 # For each argument, the values that describe what mirgemm does anyway.
 _OF_THE_MODEL: dict[str, tuple[object, ...]] = {
     "dtype": ("auto", "bfloat16", torch.bfloat16),
+    "calculate_kv_scales": (False,),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from cutlass_plans.runtime import Kernel
 from cutlass_plans.weights import Gate
 
@@ -12,7 +15,7 @@ from .decoder import Decoder, Layer, page_groups
 from .kernels.decode import attention_kernels
 from .kernels.delta_net import delta_net_kernels
 from .kernels.delta_reference import DeltaHeads
-from .kernels.heads import Heads
+from .kernels.heads import E4M3_MAX, Heads
 from .kernels.inputs import input_kernel
 from .kernels.router import router_kernels
 from .kernels.routing import combine_kernels, routing_kernels
@@ -70,14 +73,26 @@ class Builder:
         source, vectors = self._source, names.vectors
         sinks = source.vector(vectors["sinks"]) if description.sinks else None
         q, k = (self._norm(vectors[use]).weight if use in vectors else None for use in ("q_norm", "k_norm"))
-        owner = index if description.kv_source is None else description.kv_source
-        scales = source.cache_scales(owner) if description.fp8_cache else (None, None)
+        scales = self._cache_scales(index) if description.fp8_cache else (None, None)
         heads = Heads.of(description, source.device, sinks, q, k, self._description.norm_eps, scales)
         source.needs(lambda arch: attention_kernels(description, arch, self._deterministic))
         if description.gated:
             source.needs(lambda arch: multiply_by_gate_kernels(description.heads, description.head_dim, None, arch))
         norm, qkv = self._norm(vectors["attention_norm"]), source.projection(names.groups["qkv"], norm=True)
         return Attention(norm, qkv, heads, self._residual(names, "out", "attention_output_norm"), self._deterministic)
+
+    def _cache_scales(self, index: int) -> list[Tensor | None]:
+        """Of a layer's keys and values: the checkpoint's, or else those at which no normed vector can saturate."""
+        description = self._description.layers[index].attention
+        assert isinstance(description, AttentionDescription)
+        if description.kv_source is not None:
+            return self._cache_scales(description.kv_source)
+        keys, values = self._source.cache_scales(index)
+        unit = description.head_dim**0.5 / E4M3_MAX  # a normed vector is that root long, and RoPE keeps lengths
+        if keys is None and description.qk_norm:
+            weight = self._norm(parts.layer(self._description, index).vectors["k_norm"]).weight
+            keys = weight.abs().max().clamp(min=1e-6) * (unit * max(description.rope.scale, 1))
+        return [keys, torch.tensor(unit) if values is None and description.value_norm else values]
 
     def _delta_net(self, names: Parts, description: DeltaNetDescription) -> DeltaNet:
         source, vectors = self._source, names.vectors

@@ -32,7 +32,7 @@ def resolve(checkpoint: Checkpoint, options: Options, arch: str | None) -> Model
     """The model's spec on a target (None for the CPU). It reads no weight, and refuses options that cannot be met."""
     spec = ModelSpec(checkpoint, options, arch)
     Builder(spec).decoder()
-    if checkpoint.reader.wants_fp8_cache and options.kv_cache_dtype == "auto":
+    if checkpoint.reader.cache and options.kv_cache_dtype == "auto":
         message = '%s was calibrated for a quantized KV cache. It runs with a BF16 one, unless kv_cache_dtype is "fp8".'
         _log.warning(message, checkpoint.name)
     return spec

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..settings import Settings
 from .tensors import FLOATS, SCALAR, Tensors
 
 # Under a layer's attention, with `k` or `v` for `{x}`. The first that is present counts.
@@ -14,8 +15,18 @@ _SPELLINGS = (
 )
 
 
+def declared_cache(config: Settings) -> str | None:
+    """The KV cache that a quantization config was calibrated for: "fp8", some other name, or None."""
+    scheme = config.get("kv_cache_quant_algo", config.get("kv_cache_scheme"))
+    if isinstance(scheme, dict):
+        return f"{'int' if scheme.get('type') == 'int' else 'fp'}{scheme.get('num_bits', 8)}"
+    return None if scheme is None else "fp8" if scheme == "static" else str(scheme).lower()
+
+
 def read_cache_scale(tensors: Tensors, attention: str, x: str, kv_heads: int) -> Tensor | None:
     """Float32 [kv_heads] on the CPU, for the keys ("k") or values ("v") of the module `attention`, if it has one."""
+    if f"{attention}.{x}_proj.{x}_bias" in tensors:  # the scale is then for what is left without that bias
+        return None
     names = (f"{attention}.{spelling.format(x=x)}" for spelling in _SPELLINGS)
     if not (name := next((name for name in names if name in tensors), None)):
         return None

@@ -116,7 +116,9 @@ class Checkpoint:
         return self.tensors.read(vector.name, device).float().flatten()
 
     def read_cache_scales(self, layer: int) -> tuple[Tensor | None, ...]:
-        """Those of a layer's keys and of its values, or None for each that was not calibrated."""
+        """Those of a layer's keys and of its values, or None for each that was not calibrated for FP8."""
+        if self.reader.cache not in (None, "fp8"):
+            return None, None
         attention, module = self.description.layers[layer].attention, f"model.layers.{layer}.self_attn"
         assert isinstance(attention, AttentionDescription)
         return tuple(read_cache_scale(self.tensors, module, x, attention.kv_heads) for x in "kv")

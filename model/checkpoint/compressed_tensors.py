@@ -10,6 +10,7 @@ from cutlass_plans.weights import Encoding, Weight, ZeroPoints, ceil_div, split_
 
 from ..architectures.parts import Matrix
 from ..settings import Settings
+from .cache_scales import declared_cache
 from .fp8 import BLOCK_WIDTH, FP8, FP8_BLOCK, Block, declared_block, fp8_scheme, fp8_weight
 from .int4 import declared_group, group_index, group_size
 from .nvfp4 import nvfp4_scheme, nvfp4_weight
@@ -41,7 +42,7 @@ class CompressedTensors(Reader):
                     transforms.refuse(name, "no transform of the activations: mirgemm does not apply them")
         groups = config.section("config_groups")
         self._groups = [group for group in map(groups.section, groups.values) if "weights" in group]
-        self._config, self.wants_fp8_cache = config, "kv_cache_scheme" in config
+        self._config, self.cache = config, declared_cache(config)
         declared = [_declared(group, 128) for group in self._groups]
         weights = [(group.section("weights"), scheme) for group, scheme in zip(self._groups, declared, strict=True)]
         self.fp8_blocks = [_block(settings) for settings, scheme in weights if scheme == FP8_BLOCK]

@@ -9,6 +9,7 @@ from cutlass_plans.weights import FORMATS, Encoding, Weight, ceil_div
 
 from ..architectures.parts import Matrix
 from ..settings import Settings
+from .cache_scales import declared_cache
 from .reader import Reader, Scheme
 from .tensors import FLOATS, SCALAR, SCALE_TYPES, Module
 
@@ -26,7 +27,7 @@ class Fp8(Reader):
     def __init__(self, config: Settings) -> None:
         config.choice("fmt", ["e4m3"], "e4m3")
         config.choice("expert_dtype", ["fp8"], "fp8")
-        self._config, self.wants_fp8_cache = config, "kv_cache_scheme" in config
+        self._config, self.cache = config, declared_cache(config)
         self.fp8_blocks = [declared_block(config, "weight_block_size")] if "weight_block_size" in config else []
 
     def possible(self, matrix: Matrix) -> list[Scheme]:

@@ -8,6 +8,7 @@ from cutlass_plans.weights import Encoding, Weight
 
 from ..architectures.parts import Matrix
 from ..settings import Settings
+from .cache_scales import declared_cache
 from .fp8 import BLOCK_WIDTH, FP8, FP8_BLOCK, fp8_scheme, fp8_weight
 from .nvfp4 import nvfp4_scheme, nvfp4_weight
 from .reader import PLAIN, Reader, Scheme
@@ -40,7 +41,7 @@ class ModelOptimizer(Reader):
         mixed = list(self._by_module.values()) or list(_ALGORITHMS.values())
         self._possible = _ALGORITHMS.get(algorithm, list(dict.fromkeys(chain.from_iterable(mixed))))
         self.fp8_blocks = [(128, BLOCK_WIDTH)] if FP8_BLOCK in self._possible else []
-        self.wants_fp8_cache = "kv_cache_quant_algo" in config or "kv_cache_scheme" in config
+        self.cache = declared_cache(config)
 
     def possible(self, matrix: Matrix) -> list[Scheme]:
         return self._possible

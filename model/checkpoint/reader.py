@@ -38,7 +38,7 @@ class Reader:
 
     quantizer = "transformers"
     input_scale_name = "input_scale"
-    wants_fp8_cache = False
+    cache: str | None = None  # see `declared_cache`
     fp8_blocks: Sequence[tuple[int, int]] = ()  # the outputs and inputs that may share an FP8 scale
 
     def __init__(self, config: Settings) -> None:

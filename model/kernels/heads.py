@@ -40,7 +40,7 @@ class Heads:
         eps: float = 1e-6,
         cache_scales: Sequence[Tensor | None] = (None, None),
     ) -> "Heads":
-        """`cache_scales` are [kv_heads], for an FP8 cache's keys and values. None is 1."""
+        """`cache_scales` are for an FP8 cache's keys and values, of each KV head or of all. None is 1."""
         frequencies = torch.tensor(description.rope.frequencies, dtype=torch.float32, device=device)
         sinks = frequencies.new_full((description.heads,), -math.inf) if sinks is None else sinks.float() * LOG2_E
         arrivals = torch.zeros(COUNTERS, dtype=torch.int32, device=device)

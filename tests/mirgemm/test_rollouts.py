@@ -62,6 +62,7 @@ def dense(checkpoints):
         ("gptoss", {"quantize": "mxfp4", "activations": "fp4"}),
         ("gemma4", {"quantize": "int4"}),
         ("llama", {"quantize": "fp8"}),
+        ("gemma4", {"kv_cache_dtype": "fp8"}),  # whose scales follow the weights of its norms
     ],
     ids=str,
 )

@@ -45,7 +45,14 @@ def test_prompts_as_dicts(llm):
 
 @pytest.mark.parametrize(
     "option",
-    [{"tensor_parallel_size": 2}, {"dtype": "float16"}, {"enable_lora": True}, {"quantization": "awq"}, {"sead": 1}],
+    [
+        {"tensor_parallel_size": 2},
+        {"dtype": "float16"},
+        {"enable_lora": True},
+        {"quantization": "awq"},
+        {"sead": 1},
+        {"kv_cache_dtype": "fp8_e5m2"},
+    ],
     ids=str,
 )
 def test_what_cannot_be_honoured_is_refused_by_name(talker, option):

@@ -1,6 +1,7 @@
 """How much context and how many sequences a cache has room for."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -47,6 +48,12 @@ def test_gemma_4_31b_in_4_bits_has_its_whole_context_and_256_short_sequences_on_
         for chunk in scheduler.schedule():
             chunk.sequence.tokens.extend([0] * len(chunk.draws))
     assert longest.reusable == 262144 and len(scheduler.running) == 256 and not scheduler.preemptions
+
+
+def test_twice_the_tokens_fit_in_fp8(gemma):
+    models = [replace(gemma, layers=gemma.layers[5:6] * 60).with_cache(fp8) for fp8 in (False, True)]
+    bf16, fp8 = (default_capacity(each, page_groups(each)[0], 58 * 10**9, H100_BYTES).context for each in models)
+    assert fp8 == pytest.approx(2 * bf16, abs=32) and models[0].kv_bytes_per_token == 2 * models[1].kv_bytes_per_token
 
 
 def test_the_context_shrinks_to_what_fits_unless_it_was_asked_for(gemma):

@@ -38,3 +38,22 @@ def test_a_bad_scale_is_refused_only_where_it_is_used(tmp_path, scale, fault):
     sample.load()
     with pytest.raises(CheckpointError, match=f"self_attn.v_scale .*{fault}"):
         sample.load(kv_cache_dtype="fp8")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "more", "expected"), [("FP8", {}, 0.5), ("NVFP4", {}, 1), ("FP8", {"k_proj.k_bias": [1.0]}, 1)]
+)
+def test_the_scales_of_another_kind_of_cache_are_not_used(tmp_path, algorithm, more, expected):
+    sample = with_scales(tmp_path, {"k_proj.k_scale": 0.5} | more)
+    with sample.json("hf_quant_config.json") as config:
+        config["quantization"]["kv_cache_quant_algo"] = algorithm
+    assert sample.load(kv_cache_dtype="fp8").layers[0].attention.heads.kv_scales[0, 0] == expected
+
+
+@pytest.mark.parametrize("factor", [1e-4, 1e4])
+def test_normed_keys_get_a_scale_from_the_weight_of_their_norm(tmp_path, factor):
+    sample = Sample("qwen3-nvfp4-ct", tmp_path)
+    with sample.tensors() as tensors:
+        tensors[ATTENTION + "k_norm.weight"] *= factor
+        tensors[ATTENTION + "q_norm.weight"] /= factor
+    assert error(sample.logits(kv_cache_dtype="fp8"), sample.logits()) < 0.1

@@ -119,6 +119,7 @@ def test_no_bit_changes_with_drafts_that_are_right_wrong_or_mixed(name, with_mtp
     params = [SamplingParams(max_tokens=12, seed=1, ignore_eos=True, logprobs=1, **each, **few) for each in policies]
     prompts = [[*PROMPT[:12], row] for row in range(3)]
     options = {"device": device, "deterministic": True, "max_model_len": 48}
+    options |= {"kv_cache_dtype": "fp8" if name == "dflash2" else "auto"}
     expected = LLM(folder, kv_cache_tokens=512, **options).generate(prompts, params)
     config |= {"adaptive": False, "quantization": "nvfp4" if name != "dflash2" else None}
     llm = LLM(folder, kv_cache_tokens=80, max_num_batched_tokens=30, speculative_config=config, **options)
