@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .gemm.multiply import matmul
     from .gemm.plan import Plan
     from .gemm.planning import make_plan
+    from .gemm.quantizer import quantize_input
     from .gemm.selection import Card, Choice, candidates
     from .gemm.shapes import Shape, precompile
     from .gemm.spec import Spec
@@ -26,6 +27,7 @@ _HOMES = {
     "weights.packing": ("PackedWeight", "pack", "pack_gated", "stack_experts"),
     "gemm.plan": ("Plan",),
     "gemm.planning": ("make_plan",),
+    "gemm.quantizer": ("quantize_input",),
     "gemm.multiply": ("matmul",),
     "weights.quantization": ("quantize",),
     "gemm.selection": ("Card", "Choice", "candidates"),
@@ -35,7 +37,7 @@ _HOMES = {
 
 __all__ = [
     "Card", "Choice", "Gate", "PackedWeight", "Plan", "PlanError", "Shape", "Spec", "Weight", "candidates", "make_plan",
-    "matmul", "pack", "pack_gated", "precompile", "quantize", "stack_experts", "using_bundle",
+    "matmul", "pack", "pack_gated", "precompile", "quantize", "quantize_input", "stack_experts", "using_bundle",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

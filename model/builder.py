@@ -133,6 +133,8 @@ class Builder:
         source, groups = self._source, names.groups
         source.needs(lambda arch: [input_kernel(self._hidden, arch, norm=True)])
         source.needs(lambda arch: routing_kernels(routing, self._hidden, arch))
+        if source.options.activations == "fp8":
+            source.needs(lambda arch: routing_kernels(routing, self._hidden, arch, fp8=True))
         source.needs(self._router_kernels)
         router = source.projection(groups["router"])
         gate_up = source.projection(groups["expert_gate_up"], gate, top_k=routing.top_k)

@@ -7,7 +7,9 @@ import torch
 from cutlass_plans.runtime import TARGETS
 from cutlass_plans.runtime.launch import device_arch
 
-ACTIVATIONS = ("auto", "bf16", "fp4")
+from .errors import ActivationsError
+
+ACTIVATIONS = ("auto", "bf16", "fp8", "fp4")
 
 
 def checked_choice(name: str, value: object, choices: Sequence[str]) -> str:
@@ -18,6 +20,11 @@ def checked_choice(name: str, value: object, choices: Sequence[str]) -> str:
 
 def target_of(device: torch.device) -> str | None:
     return device_arch(device) if device.type == "cuda" else None
+
+
+def check_fp8_target(arch: str | None) -> None:
+    if arch is not None and not TARGETS[arch].has_wgmma:
+        raise ActivationsError(f'activations is "fp8", which needs Hopper, but the target is {arch}. Use "auto".')
 
 
 def has_fp4_cores(arch: str | None) -> bool:

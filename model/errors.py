@@ -6,4 +6,4 @@ class CheckpointError(Exception):
 
 
 class ActivationsError(CheckpointError, ValueError):
-    """FP4 activations were asked of weights that cannot take them. Another argument mends it, or other files."""
+    """FP4 or FP8 activations were asked of weights or a GPU that cannot take them. Another argument mends it."""

@@ -7,13 +7,13 @@ from itertools import combinations
 
 import torch
 
-from cutlass_plans.gemm import Card, Spec, candidates, gemm_kernels
+from cutlass_plans.gemm import Card, Spec, best_input_format, candidates, gemm_kernels
 from cutlass_plans.runtime import Kernel
 from cutlass_plans.weights import Form, Gate
 
 from .architectures.parts import Matrix
 from .checkpoint import Scheme
-from .kernels.inputs import input_kernel
+from .kernels.inputs import fp8_input_kernel, input_kernel
 from .kernels.nvfp4 import ROUND_TO_NVFP4
 from .kernels.rows import activate_kernels
 from .layers.building import FusedShard, build_projection, fused_form
@@ -36,7 +36,7 @@ class ProjectionSpec:
         schemes, matrices = self.schemes, self.matrices
         by_expert = [schemes.quantized(matrices, layers) for layers in schemes.read(matrices, device)]
         shards = [
-            FusedShard([weight for weight, _ in layers], [bias for _, bias in layers], scheme.fp4_inputs)
+            FusedShard([w for w, _ in layers], [bias for _, bias in layers], scheme.fp4_inputs, scheme.encoding.for_fp8)
             for layers, scheme in zip(zip(*by_expert, strict=True), map(schemes.in_memory, matrices), strict=True)
         ]
         return build_projection(shards, self.gate, matrices[0].experts > 0, schemes.options.deterministic)
@@ -52,10 +52,11 @@ class ProjectionSpec:
 
     @property
     def nbytes(self) -> int:
-        """With the epilogue's float32 bias and column scale, which every format but BF16 and INT4 has."""
+        """With the epilogue's float32 bias and column scale, which BF16 lacks, and INT4 unless it is for FP8."""
         total = 0
         for matrices, form in self.forms.items():
-            vectors = any(matrix.bias for matrix in matrices) + (form.encoding.format not in ("bf16", "int4"))
+            scaled = form.encoding.for_fp8 or form.encoding.format not in ("bf16", "int4")
+            vectors = any(matrix.bias for matrix in matrices) + scaled
             total += form.nbytes + 4 * vectors * form.rows * max(form.experts, 1)
         return total
 
@@ -63,8 +64,9 @@ class ProjectionSpec:
         """The kernel that will multiply one of `forms` by so many tokens, on a full-size card."""
         assert self.schemes.arch is not None
         dtype = torch.bfloat16 if self.matrices[0].role == "projection" else torch.float32
-        deterministic = self.schemes.options.deterministic
-        spec = Spec(tokens * self.top_k, form, dtype, deterministic=deterministic, input_format=form.input_format)
+        rows, deterministic = tokens * self.top_k, self.schemes.options.deterministic
+        input_format = best_input_format(form, rows, deterministic)
+        spec = Spec(rows, form, dtype, deterministic=deterministic, input_format=input_format)
         return _best(spec, self.schemes.arch)
 
     def kernels(self, arch: str) -> Iterator[Kernel]:
@@ -85,14 +87,20 @@ class ProjectionSpec:
             yield from activate_kernels(arch)
 
     def _input_kernels(self, scheme: Scheme, form: Form, arch: str) -> Iterator[Kernel]:
+        width, experts = form.in_features, form.experts > 0
+        if scheme.encoding.for_fp8:
+            for order in {False, scheme.act_order}:
+                yield fp8_input_kernel(width, arch, norm=self.norm, order=order, experts=experts)
+            if self.schemes.options.deterministic:  # few tokens are quantized too
+                return
         fp4 = scheme.encoding.format if scheme.fp4_inputs else None
         is_head = self.matrices[0].role in ("head", "embedding")
         for rows in {False, is_head}:  # the head may be asked for the logits of some tokens alone
             for order in {False, scheme.act_order}:  # an act-order layer may happen to be in order
                 if self.norm or rows or order or fp4:
                     yield input_kernel(
-                        form.in_features, arch, norm=self.norm, rows=rows, order=order, fp4=fp4,
-                        experts=form.experts > 0, codes=form.input_format != "bf16",
+                        width, arch, norm=self.norm, rows=rows, order=order, fp4=fp4, experts=experts,
+                        codes=form.block_scaled,
                     )  # fmt: skip
 
     def _form(self, scheme: Scheme, matrices: Sequence[Matrix]) -> Form:

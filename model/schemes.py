@@ -12,7 +12,7 @@ from cutlass_plans.weights import FP4_GROUP, Encoding, Weight, largest_group, qu
 from .architectures.parts import Matrix
 from .checkpoint import PLAIN, Checkpoint, Linear, Scheme
 from .checkpoint.patterns import matches_layer
-from .choices import has_fp4_cores
+from .choices import check_fp8_target, has_fp4_cores
 from .errors import ActivationsError
 from .kernels.nvfp4 import quantize_nvfp4
 from .layers.building import has_input_scale
@@ -41,13 +41,15 @@ class Schemes:
                 raise ValueError(f"The layers of {checkpoint.name} cannot be quantized: {error}") from None
         if options.activations == "fp4":
             self._check_fp4(projections)
+        elif options.activations == "fp8":
+            self._check_fp8(projections)
 
     def stored(self, matrix: Matrix) -> list[Scheme]:
         """The distinct schemes of its experts, or its own, as they are stored or as `quantize` makes them."""
         return [self._converted(matrix, scheme) for scheme in dict.fromkeys(self.checkpoint.schemes(matrix))]
 
     def in_memory(self, matrix: Matrix) -> Scheme:
-        """Here `fp4_inputs` says that the input will be quantized. A grouped GEMM has one encoding, or else BF16."""
+        """Here `fp4_inputs` and `for_fp8` say how the input will be. A grouped GEMM has one encoding, or else BF16."""
         first, *others = schemes = [self._with_inputs(matrix, scheme) for scheme in self.stored(matrix)]
         if any(other.encoding != first.encoding for other in others):
             return PLAIN
@@ -93,7 +95,15 @@ class Schemes:
         automatic = scheme.fp4_inputs and has_fp4_cores(self.arch) and not matrix.experts
         wanted = self.options.activations == "fp4" or (self.options.activations == "auto" and automatic)
         possible = matrix.role == "projection" and scheme.encoding.format in FP4_GROUP
-        return scheme._replace(fp4_inputs=wanted and possible)
+        fp8 = self.options.activations == "fp8" and matrix.role == "projection" and scheme.encoding.format != "bf16"
+        return scheme._replace(encoding=scheme.encoding._replace(for_fp8=fp8), fp4_inputs=wanted and possible)
+
+    def _check_fp8(self, projections: Sequence[Matrix]) -> None:
+        check_fp8_target(self.arch)
+        if not any(self.in_memory(matrix).encoding.for_fp8 for matrix in projections):
+            raise ActivationsError(
+                f'activations is "fp8", but {self.checkpoint.name} has only BF16 weights. Add quantize="fp8".'
+            )
 
     def _check_fp4(self, projections: Sequence[Matrix]) -> None:
         if not any(scheme.encoding.format in FP4_GROUP for matrix in projections for scheme in self.stored(matrix)):

@@ -1,7 +1,7 @@
 """A few small batches that launch every kernel of a decoder, for the trial of its binaries."""
 
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor
@@ -11,7 +11,11 @@ from cutlass_plans.weights import ceil_div, round_up
 from .batch import PAGE_TOKENS, Batch
 from .cache import Pages
 from .decoder import Decoder
+from .kernels.comparison import sample
+from .kernels.inputs import prepare_fp8
 from .kernels.nvfp4 import exercise_nvfp4
+from .kernels.routing import route
+from .layers.feed_forward import FeedForward, Routed
 
 _LONG, _SHORT = 150, 12  # prompts: over several blocks of keys and chunks of any kernel, and within one
 _VOCABULARY = 32  # the embeddings are cut to so many tokens, since the reference copies them
@@ -22,6 +26,9 @@ def exercise(decoder: Decoder, multiprocessors: int) -> None:
     decoder = with_few_embeddings(decoder)
     if "nvfp4" in decoder.formats:
         exercise_nvfp4(decoder.device)
+    for layer in decoder.layers:
+        if not isinstance(layer.feed_forward, FeedForward):
+            _exercise_fp8_experts(layer.feed_forward.routed)
     kv_heads = [group.kind.kv_heads for group in decoder.page_groups if isinstance(group.kind, Pages)]
     crowd = 2 * multiprocessors // min(kv_heads, default=multiprocessors) + 1  # so many need no KV splits
     batches = [(0, _LONG)], [(_LONG, _LONG + 1)], [(0, _SHORT)], [(_SHORT, _SHORT + 1), (0, 1)], [(0, 1)] * crowd
@@ -34,6 +41,20 @@ def exercise(decoder: Decoder, multiprocessors: int) -> None:
         if len(spans) == 2:
             decoder.logits(hidden)
             decoder.logits(hidden, torch.tensor([1], dtype=torch.int32, device=decoder.device))
+
+
+def _exercise_fp8_experts(routed: Routed) -> None:
+    """With many experts, a batch that makes them take FP8 would be too large for the reference."""
+    gemms = [gemm for gemm in (*routed.gate_up.gemms, *routed.down.gemms) if gemm.weight.form.encoding.for_fp8]
+    if not gemms:
+        return
+    device = gemms[0].weight.device
+    for tokens, fp8 in product((1, _SHORT), (False, True)):
+        x = sample(tokens, routed.gate_up.in_features, device)
+        routes = route(x, sample(tokens, routed.routing.experts, device).float(), routed.routing, routed.scales, fp8)
+    for gemm in gemms:
+        x = sample(len(routes.experts), gemm.weight.form.in_features, device)
+        prepare_fp8(x, None, gemm.input, routes.experts)
 
 
 def with_few_embeddings(decoder: Decoder) -> Decoder:

@@ -6,8 +6,10 @@ from torch import Tensor
 from ..runtime.kernel import Kernel
 from ..weights.encoding import Encoding, round_up
 from ..weights.packing import Form, PackedWeight
+from .fp8_input import best_input_format
 from .kernel import GemmKernel
 from .planning import plan_on
+from .quantizer import quantize_input
 from .reference import reference_matmul
 from .spec import Input, QuantizedInput, Spec, check_formats, check_operands
 from .stock import block_scaled
@@ -30,6 +32,7 @@ def matmul(
     The result is written to `out`, or added to `residual` in place, and has that tensor's type. For stacked experts the
     tokens are sorted by expert, and int32 `offsets` says where each one's begin and where the last one's end. If an
     earlier GEMM on the stream has used them they are `settled`, and this one starts to read its weights sooner.
+    For a weight that is packed with `activations="fp8"`, a bfloat16 `x` is quantized first if that is faster.
     """
     form = weight.form
     if isinstance(x, QuantizedInput):
@@ -40,6 +43,8 @@ def matmul(
             found = f"{x.dtype} {list(shape)} on {x.device}"
             raise ValueError(f"x is {found}; expected torch.bfloat16 [tokens, {form.in_features}] on {weight.device}")
         input_format, values, tokens = "bf16", x, shape[0]
+        if form.encoding.for_fp8 and best_input_format(form, tokens, deterministic) == "fp8":
+            input_format, x = "fp8", quantize_input(x)
     if residual is not None:
         if out is not None:
             raise ValueError("both out and residual are given; the residual is itself the output")
@@ -63,7 +68,7 @@ def matmul(
 
 
 def gemm_kernels(weight: Form | Encoding, arch: str, deterministic: bool = False) -> list[Kernel]:
-    """Every binary that `matmul` can reach with such a weight, at any token count and on any card of that target."""
+    """Every GEMM that `matmul` can reach with such a weight, at any token count and on any card of that target."""
     if isinstance(weight, Form) and weight.block_scaled:
         return block_scaled.kernels(weight, arch, deterministic)
     encoding = weight.encoding if isinstance(weight, Form) else weight

@@ -27,8 +27,8 @@ class TritonFunction:
     """A `@triton.jit` function with its compile-time arguments, for any target. Keep it: it remembers its binaries.
 
     `signature` has a type for each run-time parameter, such as "*bf16:16 i64:8 fp32". The number after a colon is
-    a promise, checked at launch, that the address or value is a multiple of it. Helpers that the function's module
-    takes from its own folder must be imported as `from .name import ...`, so that the cache key covers them.
+    a promise, checked at launch, that the address or value is a multiple of it. The function's module must import
+    its helpers as `from .name import ...` or `from cutlass_plans.name import ...`, so that the cache key covers them.
     """
 
     path: str  # "package.module:function"
@@ -140,5 +140,6 @@ class TritonKernel:
 
 
 def _with_helpers(file: Path) -> set[Path]:
-    helpers = re.findall(r"^from \.(\w+) import", file.read_text(encoding="utf-8"), re.MULTILINE)
-    return {file}.union(*(_with_helpers(file.with_stem(name)) for name in helpers))
+    helpers = re.findall(r"^from (cutlass_plans)?\.(\w+) import", file.read_text(encoding="utf-8"), re.MULTILINE)
+    files = ((_COMPILER.parents[1] if shared else file.parent) / f"{name}.py" for shared, name in helpers)
+    return {file}.union(*map(_with_helpers, files))

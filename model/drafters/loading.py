@@ -2,6 +2,7 @@
 
 import torch
 
+from ..checkpoint import PLAIN
 from ..layers.building import finish_writes
 from ..options import Options
 from ..spec import ModelSpec, WeightReader
@@ -11,8 +12,9 @@ from .drafter import Drafter, DrafterBuilder
 
 def resolve_drafter(checkpoint: DrafterCheckpoint, target: ModelSpec) -> tuple[ModelSpec, Drafter]:
     """Its spec, and a drafter without weights. Drafts change no result, so it needs no deterministic kernels."""
-    options = Options(quantize=checkpoint.quantize, kv_cache_dtype=target.options.kv_cache_dtype)
     with checkpoint.naming_faults():
+        activations = "fp8" if target.options.activations == "fp8" and _is_quantized(checkpoint) else "auto"
+        options = Options(checkpoint.quantize, activations, kv_cache_dtype=target.options.kv_cache_dtype)
         spec = ModelSpec(checkpoint, options, target.arch)
         return spec, checkpoint.architecture.build(DrafterBuilder(spec))
 
@@ -24,3 +26,8 @@ def load_drafter(spec: ModelSpec, device: torch.device) -> Drafter:
         drafter = checkpoint.architecture.build(DrafterBuilder(WeightReader(spec, device)))
     finish_writes(device)
     return drafter
+
+
+def _is_quantized(checkpoint: DrafterCheckpoint) -> bool:
+    projections = (matrix for group in checkpoint.fused_groups for matrix in group if matrix.role == "projection")
+    return bool(checkpoint.quantize) or any(PLAIN not in checkpoint.schemes(matrix) for matrix in projections)

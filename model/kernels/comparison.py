@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cutlass_plans.gemm import QuantizedInput
 from cutlass_plans.runtime import Kernel, TritonKernel
 from cutlass_plans.runtime.trial import Failure, put_on_trial
 
@@ -62,7 +63,7 @@ def compared() -> Iterator[None]:
         result = operation.kernel(*arguments, **keywords)
         # The arguments are compared too, since kernels write to pages, states and hidden states in place.
         errors = [*map(_error, map(_typed, _tensors(given)), map(_typed, _tensors(copies)))]
-        errors += map(_error, _tensors(result), _tensors(expected))
+        errors += map(_error, _tensors(_numbers(result)), _tensors(_numbers(expected)))
         if max(errors) > TOLERANCE:
             raise Mismatch(operation, max(errors))
         return result
@@ -95,6 +96,12 @@ def _error(found: Tensor, expected: Tensor) -> float:
         return math.inf
     found, expected = (each.where(finite, 0).double() for each in (found, expected))
     return float(torch.dist(found, expected) / expected.norm().clamp(min=1e-30))
+
+
+def _numbers(result: Any) -> Any:
+    """FP8 codes are compared as numbers: when a row's largest value rounds the other way, many of them move a step."""
+    is_fp8 = isinstance(result, QuantizedInput) and result.format == "fp8"
+    return result._replace(codes=result.codes.view(torch.float8_e4m3fn)) if is_fp8 else result
 
 
 def _typed(argument: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Preparing a GEMM's input in one launch: RMSNorm, the gather that act-order needs, and FP4 quantization."""
+"""Preparing a GEMM's input in one launch: RMSNorm, the gather that act-order needs, and FP4 or FP8 quantization."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cutlass_plans.gemm import QuantizedInput
+from cutlass_plans.gemm import QuantizedInput, aligned_rows, empty_fp8, fp8_blocks, quantize_fp8
 from cutlass_plans.runtime import Kernel, TritonFunction
 from cutlass_plans.weights import (
     FP4_GROUP,
@@ -83,6 +83,32 @@ def quantize(x: Tensor, norm: Norm | None, form: InputForm) -> QuantizedInput:
     return QuantizedInput(form.fp4, codes, scales)
 
 
+def _prepare_fp8_reference(
+    x: Tensor, norm: Norm | None, form: InputForm = PLAIN, experts: Tensor | None = None
+) -> QuantizedInput:
+    return quantize_fp8(_arranged(x, norm, form, experts))
+
+
+@with_reference(_prepare_fp8_reference)
+def prepare_fp8(x: Tensor, norm: Norm | None, form: InputForm = PLAIN, experts: Tensor | None = None) -> QuantizedInput:
+    """norm(x) in the order of `form`, as FP8 codes with a scale for each row. `experts` names each row's expert."""
+    x, out, ordered = aligned_rows(x), empty_fp8(x, len(x)), form.order is not None
+    _fp8_function(x.shape[1], norm is not None, ordered, ordered and experts is not None).launch(
+        (len(x),),
+        *(out.codes, out.scales, x, x.stride(0)),
+        *((norm.weight, norm.eps) if norm else (None, 0.0)),
+        *(form.order, experts),
+        dependent=norm is None or norm.constant,
+    )
+    return out
+
+
+def fp8_input_kernel(
+    width: int, arch: str, *, norm: bool = False, order: bool = False, experts: bool = False
+) -> Kernel:
+    return _fp8_function(width, norm, order, order and experts).kernel(arch)
+
+
 def input_kernel(
     width: int,
     arch: str,
@@ -132,9 +158,7 @@ def _launch(
     rows: Tensor | None,
     experts: Tensor | None,
 ) -> None:
-    width = x.shape[1]
-    if x.stride(1) != 1 or x.stride(0) % multiple(width) or x.data_ptr() % 16:
-        x = torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
+    x, width = aligned_rows(x), x.shape[1]
     given = (norm is not None, rows is not None, form.order is not None, form.fp4, experts is not None)
     _function(width, *given, out_scales is not None).launch(
         (programs, ceil_div(width, row_block(width))),
@@ -161,4 +185,16 @@ def _function(
         EXPERTS=experts,
         GROUP=FP4_GROUP[fp4] if fp4 else 0,
         CODES=codes,
+    )
+
+
+@cache
+def _fp8_function(width: int, norm: bool, order: bool, experts: bool) -> TritonFunction:
+    return TritonFunction.of(
+        "mirgemm.model.kernels.triton.inputs:prepare_fp8",
+        f"*u8:16 *fp32 *bf16:16 i64:{multiple(width)} *fp32:16 fp32 *i32:16 *i32",
+        **fp8_blocks(width),
+        NORM=norm,
+        ORDER=order,
+        EXPERTS=experts,
     )

@@ -16,8 +16,7 @@ from cutlass_plans.weights import (
     PackedWeight,
     Weight,
     concatenate,
-    pack,
-    pack_gated,
+    pack_as,
     stack_experts,
 )
 
@@ -35,7 +34,12 @@ class FusedShard(NamedTuple):
 
     weights: Sequence[Weight]
     biases: Sequence[Tensor | None]
-    fp4: bool = False  # its input is quantized
+    fp4: bool = False  # its input is quantized to its own format
+    fp8: bool = False  # or to FP8
+
+    @property
+    def encoding(self) -> Encoding:
+        return self.weights[0].encoding._replace(for_fp8=self.fp8)
 
 
 def fused_form(
@@ -61,7 +65,7 @@ def build_projection(
         (first, order), (second, other) = (shards[a], orders[a]), (shards[b], orders[b])
         same_order = order is other if order is None or other is None else torch.equal(order, other)
         same_input = first.fp4 == second.fp4 and (not first.fp4 or _input_scales(first) == _input_scales(second))
-        return first.weights[0].encoding == second.weights[0].encoding and same_order and same_input
+        return first.encoding == second.encoding and same_order and same_input
 
     groups: dict[int, list[int]] = {}
     for index in range(len(shards)):
@@ -77,7 +81,7 @@ def build_projection(
         order = orders[first]
         input = InputForm(order if stacked or order is None else order[0], None, scale)
         weights, shapes = shards[first].weights, [shard.weights[0].shape for shard in together]
-        form = fused_form(weights[0].encoding, shapes, gate, len(weights) if stacked else 0, fp4, arch)
+        form = fused_form(shards[first].encoding, shapes, gate, len(weights) if stacked else 0, fp4, arch)
         gemms.append(Gemm(_packed(together, form), input, tuple(group)).with_activations(fp4, arch))
     finish_writes(device)
     return Projection(tuple(gemms), tuple(shard.weights[0].shape[0] for shard in shards), gate, deterministic)
@@ -115,7 +119,7 @@ def _input_scales(shard: FusedShard) -> tuple[float | None, ...] | None:
 def _packed(shards: Sequence[FusedShard], form: Form) -> PackedWeight:
     if form.experts:
         return stack_experts(_packed_experts(shards, form), form.experts)
-    return _pack([shard.weights[0] for shard in shards], [shard.biases[0] for shard in shards], form)
+    return pack_as(form, [shard.weights[0] for shard in shards], [shard.biases[0] for shard in shards])
 
 
 def _packed_experts(shards: Sequence[FusedShard], form: Form) -> Iterator[PackedWeight]:
@@ -128,11 +132,5 @@ def _packed_experts(shards: Sequence[FusedShard], form: Form) -> Iterator[Packed
         experts = range(first, min(first + step, form.experts))
         weights = [concatenate([shard.weights[e] for e in experts]) for shard in shards]
         biases = [[bias for e in experts if (bias := shard.biases[e]) is not None] for shard in shards]
-        packed = _pack(weights, [torch.cat(own) if own else None for own in biases], form)
+        packed = pack_as(form, weights, [torch.cat(own) if own else None for own in biases])
         yield from map(replace(packed, form=form._replace(experts=len(experts))).expert, range(len(experts)))
-
-
-def _pack(weights: Sequence[Weight], biases: Sequence[Tensor | None], form: Form) -> PackedWeight:
-    if form.gate:
-        return pack_gated(weights[0], weights[1], biases, form.gate, block_scaled=form.block_scaled)
-    return pack(weights, biases, block_scaled=form.block_scaled)

@@ -41,7 +41,8 @@ class Routed:
 
     def __call__(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Routes]:
         """A row for each token and each of its experts, and where they are."""
-        routes = route(x, logits, self.routing, self.scales)
+        fp8 = self.gate_up.takes_plain_fp8(len(x) * self.routing.top_k)
+        routes = route(x, logits, self.routing, self.scales, fp8)
         return self.down(self.gate_up(routes.rows, routes=routes), routes=routes._replace(settled=True)), routes
 
 

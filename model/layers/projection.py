@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -43,9 +42,13 @@ class Projection:
         upcoming = other.gemms[0].weight
         return replace(self, gemms=(*earlier, replace(last, weight=last.weight.followed_by(upcoming))))
 
+    def takes_plain_fp8(self, tokens: int) -> bool:
+        """Whether so many tokens may come already quantized, by a kernel that knows nothing else of the weights."""
+        return all(gemm.input.is_plain and gemm.takes_fp8(tokens, self.deterministic) for gemm in self.gemms)
+
     def __call__(
         self,
-        x: Tensor,
+        x: Input,
         norm: Norm | None = None,
         *,
         rows: Tensor | None = None,
@@ -60,7 +63,8 @@ class Projection:
             gate, up = self.launch(x, norm, torch.float32, routes)
             return activate(gate, up, self.gate, dtype)
         gemm = self.gemms[0]
-        return gemm.multiply(gemm.prepare(x, norm, rows, routes), self.deterministic, routes, dtype, out, residual)
+        x = gemm.prepare(x, self.deterministic, norm, rows, routes)
+        return gemm.multiply(x, self.deterministic, routes, dtype, out, residual)
 
     def each(self, x: Tensor, norm: Norm | None = None, dtype: torch.dtype = torch.bfloat16) -> Sequence[Tensor]:
         """Every weight's result."""
@@ -83,21 +87,18 @@ class Projection:
         is_plain = last.form.encoding.format == "bf16" and all(gemm.input.is_plain for gemm in self.gemms)
         return suits(x, last.form.rows) and is_plain and not self.deterministic
 
-    def launch(self, x: Tensor, norm: Norm | None, dtype: torch.dtype, routes: Routes | None = None) -> list[Tensor]:
+    def launch(self, x: Input, norm: Norm | None, dtype: torch.dtype, routes: Routes | None = None) -> list[Tensor]:
         """Every GEMM's result."""
+        deterministic = self.deterministic
         if len(self.gemms) == 1:
             gemm = self.gemms[0]
-            return [gemm.multiply(gemm.prepare(x, norm, None, routes), self.deterministic, routes, dtype)]
-        inputs: list[Input] = []
-        for index, (gemm, source) in enumerate(zip(self.gemms, self._sources, strict=True)):
-            inputs.append(gemm.prepare(x, norm, None, routes) if source == index else inputs[source])
-        return [p.multiply(x, self.deterministic, routes, dtype) for p, x in zip(self.gemms, inputs, strict=True)]
-
-    @cached_property
-    def _sources(self) -> list[int]:
-        """For each GEMM the first one whose prepared input it can use. Plain inputs are all the same."""
-        plain = [index for index, gemm in enumerate(self.gemms) if gemm.input.is_plain]
-        return [plain[0] if index in plain else index for index in range(len(self.gemms))]
+            return [gemm.multiply(gemm.prepare(x, deterministic, norm, None, routes), deterministic, routes, dtype)]
+        # Plain inputs are all the same, except that some may be in FP8.
+        tokens = len(x if isinstance(x, Tensor) else x.codes)
+        keys = [g.takes_fp8(tokens, deterministic) if g.input.is_plain else g.shards for g in self.gemms]
+        distinct = dict(zip(keys, self.gemms, strict=True))
+        inputs = {key: gemm.prepare(x, deterministic, norm, None, routes) for key, gemm in distinct.items()}
+        return [g.multiply(inputs[key], deterministic, routes, dtype) for key, g in zip(keys, self.gemms, strict=True)]
 
 
 def split(results: Sequence[Tensor], shards: Sequence[Sequence[int]], widths: Sequence[int]) -> tuple[Tensor, ...]:

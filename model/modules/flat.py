@@ -25,7 +25,7 @@ def flatten(projection: Projection) -> tuple[list[Tensor | None], str]:
     """Views of the tensors, and the layout that says what they mean. Saved state_dicts fix the layout's keys."""
     gemms = [
         {
-            "encoding": gemm.weight.form.encoding,
+            "encoding": gemm.weight.form.encoding[: 4 if gemm.weight.form.encoding.for_fp8 else 3],  # as released
             "members": gemm.shards,
             "fp4_inputs": gemm.input.fp4,
             "block_scaled": gemm.weight.form.block_scaled,

@@ -1,7 +1,7 @@
 """The public layers. Each takes `x` of [..., K] in bfloat16, float16 or float32, and gives results of that type.
 
-A weight is a `Weight`, or a plain [N, K] tensor, which is rounded to BF16. `activations` is "bf16", "fp4", or "auto":
-FP4 on Blackwell for a weight with an input scale. With `deterministic`, a row's bits depend on no other row.
+A weight is a `Weight`, or a plain [N, K] tensor, which is rounded to BF16. `activations` is "bf16", "fp8", "fp4", or
+"auto": FP4 on Blackwell for a weight with an input scale. With `deterministic`, a row's bits depend on no other row.
 """
 
 from collections.abc import Sequence

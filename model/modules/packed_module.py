@@ -13,7 +13,7 @@ from cutlass_plans.gemm import gemm_kernels
 from cutlass_plans.runtime.launch import preload
 from cutlass_plans.weights import FP4_GROUP, Gate, Weight
 
-from ..choices import ACTIVATIONS, checked_choice, has_fp4_cores, target_of
+from ..choices import ACTIVATIONS, check_fp8_target, checked_choice, has_fp4_cores, target_of
 from ..errors import ActivationsError
 from ..layers.building import FusedShard, build_projection, finish_writes, has_input_scale
 from ..layers.projection import Projection
@@ -76,6 +76,8 @@ class PackedModule(torch.nn.Module):
         """Takes the activations and the layout that suit the projection's device, and its tensors as buffers."""
         device = projection.gemms[0].weight.codes.device
         arch = target_of(device)
+        if self.activations == "fp8":
+            check_fp8_target(arch)
         automatic = self.activations == "auto" and has_fp4_cores(arch)
         gemms = tuple(
             p.with_activations(
@@ -158,10 +160,15 @@ def _fused_shards(
     if activations == "fp4":
         _check_fp4(weights)
         fp4 = FP4_GROUP
+    elif activations == "fp8" and all(weight.format == "bf16" for weight in weights):
+        raise ActivationsError(f'activations is "fp8", but the weights are {weights}; expected a quantized one')
     elif activations == "auto" and has_fp4_cores(target_of(weights[0].device)):
         scales = {w.input_scale if has_input_scale(w) else None for w in weights if w.format == "nvfp4"}
         fp4 = ["nvfp4"] if len(scales) == 1 and None not in scales else []  # as `_place` would, without repacking
-    return [FusedShard([w], [b], w.format in fp4) for w, b in zip(weights, biases, strict=True)]
+    return [
+        FusedShard([w], [b], w.format in fp4, activations == "fp8" and w.format != "bf16")
+        for w, b in zip(weights, biases, strict=True)
+    ]
 
 
 def _check_fp4(weights: Sequence[Weight]) -> None:

@@ -10,7 +10,7 @@ from cutlass_plans.runtime import Kernel
 from cutlass_plans.weights import Gate
 
 from ..kernels.comparison import sample
-from ..kernels.inputs import InputForm, input_kernel, prepare, quantize
+from ..kernels.inputs import InputForm, fp8_input_kernel, input_kernel, prepare, prepare_fp8, quantize
 from ..kernels.rows import Norm, activate, activate_kernels
 from ..layers.projection import Projection
 
@@ -25,6 +25,9 @@ def exercises(projection: Projection, normed: bool, arch: str) -> Iterator[tuple
     width = projection.in_features
     for gemm in projection.gemms:
         form, order = gemm.input, gemm.input.order is not None
+        if gemm.weight.form.encoding.for_fp8:
+            kernel = fp8_input_kernel(width, arch, norm=normed, order=order)
+            yield [kernel], partial(_prepare, prepare_fp8, width, normed, form)
         if normed or not form.is_plain:
             kernel = input_kernel(width, arch, norm=normed, order=order, fp4=form.fp4, codes=form.codes)
             yield [kernel], partial(_prepare, quantize if form.codes else prepare, width, normed, form)

@@ -63,6 +63,7 @@ def dense(checkpoints):
         ("gemma4", {"quantize": "int4"}),
         ("llama", {"quantize": "fp8"}),
         ("gemma4", {"kv_cache_dtype": "fp8"}),  # whose scales follow the weights of its norms
+        ("qwen3moe", {"quantize": "nvfp4", "activations": "fp8"}),
     ],
     ids=str,
 )
@@ -118,7 +119,8 @@ def test_a_checkpoint_that_was_saved_quantized_takes_bf16(start, device, dense, 
 
 
 @pytest.mark.parametrize(
-    ("name", "activations"), [("llama-gptq-actorder", "auto"), ("qwen2-awq", "auto"), ("qwen3-nvfp4-ct", "fp4")]
+    ("name", "activations"),
+    [("llama-gptq-actorder", "auto"), ("qwen2-awq", "auto"), ("qwen3-nvfp4-ct", "fp4"), ("llama-gptq-actorder", "fp8")],
 )
 def test_other_quantizers_layers_keep_their_order_zero_points_and_input_scale(start, checkpoints, name, activations):
     llm, weight = start(checkpoints / name, activations=activations), load_weight(checkpoints / name, UP).dequantize()

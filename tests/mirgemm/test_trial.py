@@ -48,6 +48,16 @@ def test_the_trial_launches_every_triton_kernel(name, deterministic, checkpoints
     assert {kernel for kernel in listed if isinstance(kernel, TritonKernel)} <= {k for each in launched for k in each}
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_trial_launches_every_kernel_that_writes_fp8_inputs(deterministic, checkpoints, monkeypatch, unfused):
+    folder, options = checkpoints / "qwen35moe-nvfp4a16-ct", {"activations": "fp8", "deterministic": deterministic}
+    with recording(monkeypatch, "sm_90a") as launched:
+        model_trial.exercise(decoder_of(folder, **options), 4)
+    listed = resolve(Checkpoint.open(folder), Options(**options), "sm_90a").kernels
+    writers = {kernel for kernel in listed if kernel.name.startswith(("prepare", "dispatch", "route_one"))}
+    assert any("fp8" in kernel.name for kernel in writers) and writers <= {k for each in launched for k in each}
+
+
 def test_the_engines_kernels_pass_and_each_would_be_missed(monkeypatch):
     with interpreted(), compared():
         engine_trial.exercise(torch.device("cpu"))

@@ -78,6 +78,18 @@ def test_the_config_alone_tells_every_binary_and_the_memory(models, monkeypatch,
     assert resolve(bare, options, None).weight_bytes == pytest.approx(decoder.weight_bytes, rel=0.02)
 
 
+@pytest.mark.parametrize("family", NEW_KERNELS)
+def test_fp8_inputs_cost_less_than_four_bits_do_and_their_binaries_are_listed(models, device, monkeypatch, family):
+    saved, options = models(family), {"quantize": "fp8", "activations": "fp8", "deterministic": True}
+    decoder = saved.load(device, **options)
+    got, four_bits = in_pieces(decoder), Session(saved.load(quantize="nvfp4")).logits((0, 0, IDS))
+    assert torch.equal(got, Session(decoder).logits((0, 0, IDS)))
+    assert error(got, saved.logits) < error(four_bits, saved.logits)
+    if device == "cpu":
+        listed = decoder_kernels(Checkpoint.open(saved.folder), Options(**options), "sm_90a")
+        assert launched_by(decoder, monkeypatch, "sm_90a") <= set(listed)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_vl_moe", "gemma4 per layer"])
 def test_what_quantize_writes_is_what_it_gives_while_loading(models, tmp_path, family):
     saved = models(family)

@@ -16,6 +16,9 @@ CASES = [(name, {}) for name in INDEX] + [
     ("gptoss-bf16", {"quantize": "int4"}),
     ("qwen3moe-bf16", {"quantize": "int4"}),
     ("gemma3-bf16", {"quantize": "mxfp4", "activations": "fp4"}),
+    ("llama-gptq-actorder", {"activations": "fp8"}),
+    ("qwen35moe-nvfp4a16-ct", {"activations": "fp8"}),
+    ("gptoss-mxfp4", {"activations": "fp8", "deterministic": True}),
 ]
 IDS = ["-".join([name, *map(str, options.values())]) for name, options in CASES]
 

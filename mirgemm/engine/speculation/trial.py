@@ -17,6 +17,7 @@ from mirgemm.model.trial import batch_for, empty_pages, with_few_embeddings
 from mirgemm.sampling_params import SamplingParams
 
 _BLOCKS, _DECODES = [(0, 5), (0, 3)], [(5, 6)]
+_LONG_BLOCKS = [(0, 12), (0, 9)]  # enough rows for FP8 inputs
 _VOCABULARY, _RANK = 2 * BLOCK + 64, 16
 
 
@@ -32,8 +33,8 @@ def exercise(decoder: Decoder, drafter: Drafter | None) -> None:
 
     own = replace(decoder, page_groups=drafter.page_groups)
     cache, head = _cache(own), drafter.head or decoder.head
-    for spans in _BLOCKS, _DECODES:
-        batch = replace(batch_for(own, spans), verifies=spans is _BLOCKS)
+    for spans in _BLOCKS, _DECODES, _LONG_BLOCKS:
+        batch = replace(batch_for(own, spans), verifies=spans is not _DECODES)
         rows = len(batch.tokens)
         drafter.absorb(decoder, batch, cache, normal(rows, len(drafter.taps) * width).bfloat16())
         if drafter.is_sequential != batch.verifies:

@@ -1,7 +1,9 @@
-"""The kernel that prepares a product's input: gather, RMSNorm and FP4 quantization, each only if asked for."""
+"""The kernels that prepare a GEMM's input: gather, RMSNorm and quantization, each only if asked for."""
 
 import triton
 import triton.language as tl
+
+from cutlass_plans.triton_fp8 import store_fp8
 
 from .rows import chain, inverse_rms
 
@@ -98,3 +100,47 @@ def prepare(
         else:
             dequantized = tl.where(values < 0, -magnitudes, magnitudes) * scales[:, None]
             tl.store(out + row * WIDTH + columns, tl.reshape(dequantized, [BLOCK]), inside)
+
+
+@triton.jit
+def prepare_fp8(
+    codes,
+    scales,
+    x,
+    x_stride,
+    weight,
+    eps,
+    order,
+    experts,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NORM: tl.constexpr,
+    ORDER: tl.constexpr,
+    EXPERTS: tl.constexpr,
+):
+    """A program holds a whole row, because its scale depends on all of it."""
+    row, sources, weights, pieces = tl.program_id(0).to(tl.int64), (), (), ()
+    if EXPERTS:
+        chain()
+        order += tl.load(experts + row) * WIDTH
+    for start in tl.static_range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        source = tl.load(order + columns, columns < WIDTH, 0) if ORDER else columns
+        sources += (source,)
+        if NORM:
+            weights += (tl.load(weight + source, columns < WIDTH, 0.0),)
+    if not EXPERTS:
+        chain()
+
+    squares = tl.zeros([BLOCK], tl.float32)
+    for piece in tl.static_range(len(sources)):
+        inside = piece * BLOCK + tl.arange(0, BLOCK) < WIDTH
+        values = tl.load(x + row * x_stride + sources[piece], inside, 0.0).to(tl.float32)
+        squares += values * values
+        pieces += (values,)
+    if NORM:
+        factor, normed = tl.rsqrt(tl.sum(squares) / WIDTH + eps), ()
+        for piece in tl.static_range(len(sources)):
+            normed += ((pieces[piece] * factor * weights[piece]).to(tl.bfloat16).to(tl.float32),)
+        pieces = normed
+    store_fp8(codes, scales, row, pieces, WIDTH, BLOCK)

@@ -7,6 +7,8 @@ and an earlier token. Pairs are compared within a chunk of tokens; of the other 
 import triton
 import triton.language as tl
 
+from cutlass_plans.triton_fp8 import fp8_codes, fp8_scale
+
 from .rows import chain
 
 TAKEN = tl.constexpr(-(2**31))  # the key below every score's
@@ -45,8 +47,25 @@ def rank_experts(
 
 
 @triton.jit
+def row_part(x, columns, WIDTH: tl.constexpr, FP8: tl.constexpr):
+    """Some columns of the row at `x`, as they are or as FP8 codes, and the row's scale."""
+    values, scale = tl.load(x + columns, columns < WIDTH, 0.0 if FP8 else None), 1.0
+    if FP8:
+        BLOCK: tl.constexpr = columns.shape[0]
+        values = values.to(tl.float32)
+        magnitudes = tl.abs(values)
+        for start in tl.static_range(0, WIDTH if WIDTH > BLOCK else 0, BLOCK):  # the other programs' columns
+            others = start + tl.arange(0, BLOCK)
+            magnitudes = tl.maximum(magnitudes, tl.abs(tl.load(x + others, others < WIDTH, 0.0).to(tl.float32)))
+        scale = fp8_scale(tl.max(magnitudes))
+        values = fp8_codes(values, scale)
+    return values, scale
+
+
+@triton.jit
 def route_one(
     out,
+    out_scales,
     offsets,
     row_experts,
     places,
@@ -61,14 +80,18 @@ def route_one(
     SCALED: tl.constexpr,
     WIDTH: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    FP8: tl.constexpr,
 ):
     """All for a lone token. Its rows are alike, so the other programs copy them while the first one chooses."""
     if tl.program_id(0) > 0:
         chain()
         columns = (tl.program_id(0) - 1) * WIDTH_BLOCK + tl.arange(0, WIDTH_BLOCK)
-        row = tl.load(x + columns, columns < WIDTH)
+        row, scale = row_part(x, columns, WIDTH, FP8)
         for rank in tl.static_range(TOP_K):
-            tl.store(out + rank * WIDTH + columns, row, columns < WIDTH)
+            tl.store(out + rank * OUT_WIDTH + columns, row, columns < OUT_WIDTH)
+            if FP8:
+                tl.store(out_scales + rank, scale)
     else:
         ranks = rank_experts(weights, logits, scales, EXPERTS, BLOCK, TOP_K, RENORMALIZE, SCALED)
         experts, chosen = tl.arange(0, BLOCK), ranks >= 0
@@ -133,6 +156,7 @@ def scan(earlier, offsets, counts, chunks, CHUNKS: tl.constexpr):
 @triton.jit
 def dispatch(
     out,
+    out_scales,
     offsets,
     row_experts,
     places,
@@ -146,6 +170,8 @@ def dispatch(
     RANKS: tl.constexpr,
     WIDTH: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
+    OUT_WIDTH: tl.constexpr,
+    FP8: tl.constexpr,
 ):
     """For one token: its places, and a copy of its row in each. With one chunk, further programs give the offsets."""
     chain()
@@ -156,7 +182,7 @@ def dispatch(
         return
 
     columns = tl.program_id(1) * WIDTH_BLOCK + tl.arange(0, WIDTH_BLOCK)
-    row = tl.load(x + token.to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    row, scale = row_part(x + token.to(tl.int64) * WIDTH, columns, WIDTH, FP8)
     chunk, experts = token // CHUNK, tl.load(choices + token * TOP_K + ranks, ranks < TOP_K, 0)
     own = pairs_before(choices, tokens, chunk, experts * CHUNK + token % CHUNK, CHUNK, TOP_K, RANKS)
     if tokens > CHUNK:  # add the earlier chunks' pairs up to this expert, and the later chunks' below it
@@ -165,8 +191,10 @@ def dispatch(
         own += tl.load(sums + stride) + tl.load(offsets + experts) - tl.load(sums + 1)
     tl.store(places + token * TOP_K + ranks, own, ranks < TOP_K)
     tl.store(row_experts + own, experts, ranks < TOP_K)
-    inside = (ranks < TOP_K)[:, None] & (columns < WIDTH)[None, :]
-    tl.store(out + own.to(tl.int64)[:, None] * WIDTH + columns[None, :], row[None, :], inside)
+    inside = (ranks < TOP_K)[:, None] & (columns < OUT_WIDTH)[None, :]
+    tl.store(out + own.to(tl.int64)[:, None] * OUT_WIDTH + columns[None, :], row[None, :], inside)
+    if FP8:
+        tl.store(out_scales + own, scale, ranks < TOP_K)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from mirgemm.model.architectures import AttentionDescription, DeltaNetDescriptio
 from mirgemm.model.kernels import rows
 from mirgemm.model.kernels.attention import attend_kernels
 from mirgemm.model.kernels.delta_net import delta_net_kernels
-from mirgemm.model.kernels.inputs import input_kernel
+from mirgemm.model.kernels.inputs import fp8_input_kernel, input_kernel
 from mirgemm.model.kernels.nvfp4 import ROUND_TO_NVFP4
 from mirgemm.model.kernels.rope import rope_kernels
 from mirgemm.model.kernels.routing import routing_kernels
@@ -41,6 +41,7 @@ KERNELS = {
         *fp4_input("sm_90a"),
         input_kernel(2880, "sm_90a", norm=True, rows=True, order=True),
         input_kernel(14336, "sm_90a", fp4="mxfp4", experts=True),
+        fp8_input_kernel(17408, "sm_90a"),
     ],
     "nvfp4": [ROUND_TO_NVFP4.kernel("sm_90a")],
     "rope": rope_kernels(heads(128), "sm_90a"),

@@ -2,9 +2,10 @@ import pytest
 import torch
 from model_support import Q, Sample, error
 
+from cutlass_plans.gemm import quantize_fp8, quantize_input, quantizer
 from cutlass_plans.weights.block_scaled import unswizzle
 from cutlass_plans.weights.weight import FP4_GROUP, split_nibbles
-from mirgemm.model.kernels.inputs import InputForm, prepare, quantize
+from mirgemm.model.kernels.inputs import InputForm, prepare, prepare_fp8, quantize
 from mirgemm.model.kernels.rows import Norm
 from mirgemm.model.loading import load_weight
 
@@ -71,6 +72,56 @@ def check_fused(device, fp4, count):
     assert (split_nibbles(codes) != split_nibbles(want_codes)).float().mean() < 1e-4
     assert (scales != want_scales).float().mean() < 1e-4
     assert unswizzle(scales, count, WIDTH // FP4_GROUP[fp4])[:, 4:].any()
+
+
+def outlying(count, width, device):
+    """Rows with an outlier of 1,000 times the median, at their ends too; one of zeros; and one that is tiny."""
+    x = torch.randn(count, width) * torch.randn(count, 1).exp()
+    x[range(count), [-1, 0, *torch.randint(width, (count - 2,))]] = 1000 * x.abs().median(1).values
+    x[2], x[3] = 0, x[3] * 1e-37
+    return x.bfloat16().to(device)
+
+
+def assert_same_fp8(got, want):
+    assert got.format == want.format == "fp8"
+    assert torch.equal(got.scales.cpu(), want.scales) and torch.equal(got.codes.cpu(), want.codes)
+
+
+def check_fp8(count, width, device):
+    x, norm = outlying(count, width + 3, device)[:, 3:], Norm(torch.randn(width).to(device), 1e-5)
+    assert_same_fp8(prepare_fp8(x, None), quantize_fp8(x.cpu()))
+    assert_same_fp8((quantize_input if x.is_cuda else quantizer._launch)(x), quantize_fp8(x.cpu()))
+
+    # The norm's sum, in float32, may round a rare tie the other way.
+    got, want = prepare_fp8(x, norm), prepare_fp8.reference(x.cpu(), Norm(norm.weight.cpu(), norm.eps))
+    same = got.scales.cpu() == want.scales
+    assert same.float().mean() > 0.99 and (got.codes.cpu() != want.codes)[same].float().mean() < 1e-4
+    assert_same_fp8(prepare_fp8(x[1:2], norm), got._replace(codes=got.codes[1:2].cpu(), scales=got.scales[1:2].cpu()))
+
+
+@pytest.mark.parametrize("width", [36, WIDTH, 2880])
+def test_fp8_inputs_are_exact_and_depend_on_no_other_row(device, width):
+    check_fp8(4, width, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "width"), [(3001, 4096), (301, 14336), (77, 17408), (9, 53248), (9, 4099)])
+def test_fp8_inputs_of_many_and_of_wide_rows(count, width):
+    check_fp8(count, width, "cuda")
+
+
+def test_fp8_inputs_in_act_order(device):
+    x, experts = outlying(4, WIDTH, device), torch.tensor([0, 2, 2, 1]).int().to(device)
+    orders = torch.stack([torch.randperm(WIDTH) for _ in range(3)]).int().to(device)
+    want = quantize_fp8(x.gather(1, orders[experts].long()).cpu())
+    assert_same_fp8(prepare_fp8(x, None, InputForm(orders), experts), want)
+    norm, form = Norm(torch.randn(WIDTH).to(device), 1e-5), InputForm(orders[1])
+    assert (prepare_fp8(x, norm, form).codes != prepare_fp8.reference(x, norm, form).codes).float().mean() < 1e-3
+
+
+def test_the_public_quantizer_names_a_bad_input():
+    with pytest.raises(ValueError, match="float32"):
+        quantize_input(torch.ones(2, 64))
 
 
 @pytest.mark.parametrize("name", ["qwen3-nvfp4-ct", "llama-nvfp4-modelopt"])

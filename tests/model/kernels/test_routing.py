@@ -2,6 +2,7 @@ import pytest
 import torch
 from model_support import error
 
+from cutlass_plans.gemm import quantize_fp8
 from mirgemm.model.architectures import Routing
 from mirgemm.model.kernels.router import norm_and_multiply
 from mirgemm.model.kernels.routing import combine, route
@@ -33,6 +34,27 @@ def test_route_and_combine(device, tokens):
     want = combine.reference(x.clone(), y, routes)
     assert combine(x, y, routes) is x
     assert not tokens or error(x, want) < 1e-3
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(0, 72), (1, 600), (9, 72), (2, 4104)])
+def test_rows_are_quantized_on_their_way(device, tokens, width):
+    check_fp8_routes(device, tokens, width, ROUTING)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 64, 1001])
+@pytest.mark.parametrize(("width", "experts", "top_k"), [(2880, 32, 4), (2048, 256, 8)])
+def test_rows_of_real_models_are_quantized_on_their_way(tokens, width, experts, top_k):
+    check_fp8_routes("cuda", tokens, width, Routing(experts, top_k, renormalize=True, router="gate"))
+
+
+def check_fp8_routes(device, tokens, width, routing):
+    x, logits = torch.randn(tokens, width, device=device), torch.randn(tokens, routing.experts, device=device)
+    x[::2, -1] = 1000
+    plain, got = (route(x.bfloat16(), logits, routing, None, fp8) for fp8 in (False, True))
+    assert all(map(torch.equal, got[1:-1], plain[1:-1]))
+    want = quantize_fp8(plain.rows.cpu())
+    assert torch.equal(got.rows.codes.cpu(), want.codes) and torch.equal(got.rows.scales.cpu(), want.scales)
 
 
 @pytest.mark.gpu

@@ -24,11 +24,12 @@ def swiglu(kind):
     if kind == "fp4":
         weights = replace(quantize(dense, "nvfp4"), input_scale=300.0), quantize(dense, "mxfp4")
         return SwiGLU(*weights, activations="fp4")
-    return SwiGLU(replace(quantize(dense, "int4"), group_index=torch.randperm(K) // 128), dense)
+    ordered = replace(quantize(dense, "int4"), group_index=torch.randperm(K) // 128)
+    return SwiGLU(ordered, dense, activations="fp8" if kind == "fp8" else "auto")
 
 
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize("kind", ["act-order", "fp4"])
+@pytest.mark.parametrize("kind", ["act-order", "fp4", "fp8"])
 def test_it_has_every_triton_kernel_of_a_call_and_launches_each(kind, normed, monkeypatch):
     projection, tried = swiglu(kind)._projection, set()
     for kernels, exercise in exercises(projection, normed, "sm_90a"):
@@ -39,8 +40,8 @@ def test_it_has_every_triton_kernel_of_a_call_and_launches_each(kind, normed, mo
             exercise(CPU)
         tried.update(kernels)
     with recording(monkeypatch, "sm_90a") as launched:
-        for dtype in torch.bfloat16, torch.float32:
-            project(projection, torch.ones(2, K, dtype=dtype), torch.ones(K) if normed else None, 1e-6)
+        for tokens, dtype in (2, torch.bfloat16), (20, torch.float32):
+            project(projection, torch.ones(tokens, K, dtype=dtype), torch.ones(K) if normed else None, 1e-6)
     assert {each[0] for each in launched if len(each) == 1} == tried
 
 
