@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cutlass_plans import PlanError
-from mirgemm.cli.arguments import positive_integer
+from mirgemm.cli.arguments import ENGINE_FLAGS, add_optional_flags, positive_integer
 from mirgemm.extras import require
 from mirgemm.model.errors import CheckpointError
 from mirgemm.profiling import workloads
@@ -25,7 +25,7 @@ Value = TypeVar("Value")
 
 _MODEL = (
     f"a checkpoint's folder or hub id; or, for random weights, a config.json or one of {', '.join(PRESETS)}. "
-    "Add :nvfp4, :mxfp4, :int4 or :bf16 to choose the format"
+    "Add :nvfp4, :mxfp4, :int4, :fp8 or :bf16 to choose the format"
 )
 
 
@@ -56,9 +56,8 @@ def _nsight(args: argparse.Namespace) -> None:
     tool, report = args.tool, Path(args.target)
     if report.suffix.lower() != tool.TOOL.suffix:
         report = Path(str(args.out).removesuffix(tool.TOOL.suffix) + tool.TOOL.suffix)
-        target = {
-            name: getattr(args, name) for name in ("target", "device", "tokens", "layers", "deterministic", "eager")
-        }
+        names = "target", "device", "tokens", "layers", "deterministic", "activations", "kv_cache_dtype", "eager"
+        target = {name: getattr(args, name) for name in names}
         tool.record(target | {"workload": str(args.workload)}, report, args.full)
         print(f"The report is {report}\n")
     elif not report.is_file():
@@ -129,7 +128,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--workloads", nargs="+", type=_parsed(workloads.parse_workload), default=list(map(Workload.parse, standard)),
         metavar="PHASE[:BATCH[xPROMPT]]",
         help=f"or {', '.join(workloads.TRAFFIC)} (default: {' '.join(standard)})")  # fmt: skip
-    add("--kv-cache-tokens", type=positive_integer, metavar="N", help="for the named workloads (default: what fits)")
+    limits = {name: ENGINE_FLAGS[name] for name in workloads.ENGINE_LIMITS}
+    add_optional_flags(model, "engine", "These arguments of LLM are for the named workloads.", limits)
     add("--repeats", type=positive_integer, default=3, metavar="N", help="take the best of N runs (default: 3)")
     add("--steady", action="store_true", help="quicker: time decode steps after one prefill, not whole generations")
     add("--timeline", action="store_true", help="trace a step of each workload, kernel by kernel; --html does too")
@@ -163,8 +163,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--streams", type=positive_integer, default=256, metavar="N", help="at once (default: 256)")
     add("--shrink", type=positive_integer, default=1, metavar="N", help="divide every length by N, to try it on a CPU")
 
-    add = command("perplexity", "what each 4-bit format costs a model", _run_of("whole_model.perplexity")).add_argument
-    add("model", metavar="MODEL", help="a BF16 checkpoint's folder or hub id")
+    perplexity = command("perplexity", "what formats and options cost in quality", _run_of("whole_model.perplexity"))
+    perplexity.set_defaults(layers=None, deterministic=False)
+    add = perplexity.add_argument
+    add("model", metavar="MODEL", help="a checkpoint's folder or hub id. Add :FORMAT to quantize a BF16 one")
+    add(
+        "--reference",
+        metavar="MODEL",
+        help="for the KL divergence and top-1 agreement (default: MODEL as it is stored)",
+    )
     add("--text", type=Path, metavar="FILE", help="in UTF-8 (default: the language reference that Python ships)")
     add("--windows", type=positive_integer, default=8, metavar="N", help="spread evenly over the text (default: 8)")
     add("--window-tokens", type=positive_integer, default=512, metavar="N", help="default: 512")
@@ -191,6 +198,11 @@ def _parser() -> argparse.ArgumentParser:
 
     for each in model, startup, company, update, speculation, serve, ncu, nsys:
         each.add_argument("--layers", type=positive_integer, metavar="N", help="of a model with random weights")
+    for each in model, startup, company, update, speculation, serve, ncu, nsys, perplexity:
+        each.add_argument("--activations", type=str.lower, default="auto", help="auto (default), bf16, fp8 or fp4")
+        each.add_argument(
+            "--kv-cache-dtype", type=str.lower, default="auto", help="auto (default), which is BF16, or fp8"
+        )
     for each in gemm, model, startup, company, update, speculation, serve, ncu, nsys:
         each.add_argument("--deterministic", action="store_true", help="use the kernels of deterministic=True")
         each.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try the command out")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 GEMM_FORMATS = ("nvfp4", "mxfp4", "int4", "int4-sym", "fp8", "bf16")
-MODEL_FORMATS = ("nvfp4", "mxfp4", "int4", "bf16")
+MODEL_FORMATS = ("nvfp4", "mxfp4", "int4", "fp8", "bf16")
 PEERS = ("cublas", "humming")
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("configs").glob("*.json"))}
 
@@ -23,6 +23,7 @@ TRAFFIC: tuple[str, ...] = (
     "first_ms_cached_16k",
 )
 TRAFFIC += "chat", "documents", "threads", "tasks", "1k_1k", "2k_128"
+ENGINE_LIMITS = ("kv_cache_tokens", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")  # for those
 
 DECODE_PROMPT, PREFILL_BATCH, PREFILL_PROMPT = 512, 8, 2048
 

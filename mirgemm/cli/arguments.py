@@ -59,7 +59,7 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
-_ENGINE: dict[str, dict[str, Any]] = {
+ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "device": {"help": "auto, cpu, cuda or cuda:N"},
     "plans": {"metavar": "DIR", "help": "a bundle: nothing is compiled or written (default: $MIRGEMM_PLANS)"},
     "max_model_len": {"type": positive_integer, "metavar": "N", "help": "tokens of one prompt and its answer"},
@@ -74,12 +74,12 @@ _ENGINE: dict[str, dict[str, Any]] = {
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
-    add_optional_flags(parser, "engine", None, _ENGINE)
+    add_optional_flags(parser, "engine", None, ENGINE_FLAGS)
 
 
 def llm_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `LLM`, from the flags of `add_model_arguments` and `add_engine_arguments`."""
-    return given(args, ["revision", *_OPTIONS, "speculative_config", *_ENGINE])
+    return given(args, ["revision", *_OPTIONS, "speculative_config", *ENGINE_FLAGS])
 
 
 def add_optional_flags(

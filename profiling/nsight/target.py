@@ -2,44 +2,43 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 import torch
 
-from cutlass_plans import matmul, pack
+from cutlass_plans import matmul, pack, quantize_input
 from mirgemm.profiling.cli import exit_status
 from mirgemm.profiling.gemm.operands import random_input, random_matrix, weight_in
 from mirgemm.profiling.machine import select_device
 from mirgemm.profiling.whole_model.driver import Driver
-from mirgemm.profiling.whole_model.subject import open_subject
+from mirgemm.profiling.whole_model.subject import subject_of
 from mirgemm.profiling.workloads import GEMM_FORMATS, Shape, Workload, split_format
 
 
-def run(
-    target: str, device: str, tokens: Sequence[int], layers: int | None, deterministic: bool, eager: bool, workload: str
-) -> None:
-    name, format = split_format(target, GEMM_FORMATS)
+def run(args: Namespace) -> None:
+    name, format = split_format(args.target, GEMM_FORMATS)
     try:
         shape = Shape.parse(name)
     except ValueError:
-        return _run_model(target, select_device(device), layers, deterministic, eager, Workload.parse(workload))
-    _run_products(shape, select_device(device), format or "nvfp4", tokens, deterministic)
+        return _run_model(args, select_device(args.device), Workload.parse(args.workload))
+    _run_gemms(args, select_device(args.device), shape, format or "nvfp4")
 
 
-def _run_products(shape: Shape, device: torch.device, format: str, tokens: Sequence[int], deterministic: bool) -> None:
-    packed = pack(weight_in(format, random_matrix(shape, device)))
-    inputs = [random_input(count, shape.k, device) for count in tokens]
-    outputs = [matmul(x, packed, deterministic=deterministic) for x in inputs]
+def _run_gemms(args: Namespace, device: torch.device, shape: Shape, format: str) -> None:
+    activations = "bf16" if args.activations == "auto" else args.activations
+    packed = pack(weight_in(format, random_matrix(shape, device)), activations=activations)
+    plain = [random_input(count, shape.k, device) for count in args.tokens]
+    inputs = [quantize_input(x) if activations == "fp8" else x for x in plain]
+    outputs = [matmul(x, packed, deterministic=args.deterministic) for x in inputs]
     with _profiled(device):
         for x, out in zip(inputs, outputs, strict=True):
-            matmul(x, packed, out=out, deterministic=deterministic)
+            matmul(x, packed, out=out, deterministic=args.deterministic)
 
 
-def _run_model(
-    model: str, device: torch.device, layers: int | None, deterministic: bool, eager: bool, workload: Workload
-) -> None:
-    with closing(Driver(open_subject(model, layers, deterministic), [workload], device, eager=eager)) as driver:
+def _run_model(args: Namespace, device: torch.device, workload: Workload) -> None:
+    with closing(Driver(subject_of(args, args.target), [workload], device, eager=args.eager)) as driver:
         if workload.phase == "decode":
             with driver.decoding(workload) as step, _profiled(device):
                 step()
@@ -61,4 +60,4 @@ def _profiled(device: torch.device) -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(lambda: run(**json.loads(sys.argv[1]))))
+    sys.exit(exit_status(lambda: run(Namespace(**json.loads(sys.argv[1])))))

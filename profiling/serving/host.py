@@ -15,7 +15,7 @@ from mirgemm import LLM, AsyncLLM, SamplingParams
 from mirgemm.profiling.machine import select_device
 from mirgemm.profiling.serving.client import Body, Workload
 from mirgemm.profiling.serving.words import write_tokenizer
-from mirgemm.profiling.whole_model.subject import open_subject
+from mirgemm.profiling.whole_model.subject import subject_of
 from mirgemm.server.process import bound_socket, serve
 
 _POLICY: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9, "ignore_eos": True}
@@ -26,7 +26,7 @@ _WARM_UP = [(40, 1 + index // 4) for index in range(300)]  # meets each batch si
 
 def host(args: Namespace, pipe: Connection) -> None:
     """Sends the URL of its chats and the workloads, the first of which warms the server up."""
-    device, subject = select_device(args.device), open_subject(args.model, args.layers, args.deterministic)
+    device, subject = select_device(args.device), subject_of(args, args.model)
     checkpoint = subject.checkpoint
     context = min(checkpoint.description.max_positions, _LONGEST_PROMPT + _LONGEST_ANSWER + _TEMPLATE_TOKENS)
     options = {"max_model_len": context, "max_num_seqs": args.streams, "plans": args.plans}

@@ -8,16 +8,17 @@ from itertools import groupby, product
 from time import perf_counter
 
 from mirgemm import LLM, AsyncLLM
+from mirgemm.cli.arguments import given
 from mirgemm.profiling.results import ModelRun, Rate, Timeline
 from mirgemm.profiling.session import Session, measuring
 from mirgemm.profiling.tables import charge_tables, model_tables
 from mirgemm.profiling.timeline import charges
 from mirgemm.profiling.whole_model.driver import FEW_TOKENS, MANY_TOKENS, Driver, final_length
 from mirgemm.profiling.whole_model.limits import kv_bytes, limit
-from mirgemm.profiling.whole_model.subject import Subject, open_subject
+from mirgemm.profiling.whole_model.subject import Subject, subject_of
 from mirgemm.profiling.whole_model.trace import trace
 from mirgemm.profiling.whole_model.traffic import Traffic
-from mirgemm.profiling.workloads import Workload
+from mirgemm.profiling.workloads import ENGINE_LIMITS, Workload
 
 STEADY_STEPS, TRACED_STEPS = 32, 4
 TRAFFIC_CONTEXT = 32768
@@ -26,7 +27,7 @@ TRAFFIC_CONTEXT = 32768
 def run(args: Namespace) -> None:
     batches = [each for each in dict.fromkeys(args.workloads) if isinstance(each, Workload)]
     names = [each for each in dict.fromkeys(args.workloads) if isinstance(each, str)]
-    subjects = [open_subject(model, args.layers, args.deterministic) for model in args.models]
+    subjects = [subject_of(args, model) for model in args.models]
     for checkpoint, workload in product((subject.checkpoint for subject in subjects), batches):
         if final_length(workload) > checkpoint.description.max_positions:
             raise ValueError(
@@ -74,8 +75,8 @@ def _time_traffic(
     args: Namespace,
 ) -> ModelRun:
     description = subject.checkpoint.description
-    context = min(TRAFFIC_CONTEXT, description.max_positions, args.kv_cache_tokens or TRAFFIC_CONTEXT)
-    limits = {"max_model_len": context, "max_num_seqs": sequences, "kv_cache_tokens": args.kv_cache_tokens}
+    context = min(TRAFFIC_CONTEXT, description.max_positions, getattr(args, "kv_cache_tokens", TRAFFIC_CONTEXT))
+    limits = {"max_model_len": context, "max_num_seqs": sequences} | given(args, ENGINE_LIMITS)
     with closing(subject.load(session.device, AsyncLLM if is_async else LLM, plans=args.plans, **limits)) as llm:
         if model is None:
             session.results.models.append(model := ModelRun(subject.checkpoint.name, llm.formats))
@@ -113,7 +114,7 @@ class _Benchmark:
                 traced = list(charges(trace(lambda: _repeat(step, TRACED_STEPS), self.session.device)))
                 # The last step has had the others to get ahead of the GPU, as it is in a long run.
                 last = traced[len(traced) - len(traced) // TRACED_STEPS :]
-                read = kv_bytes(self.subject.checkpoint.description, workload.batch, context)
+                read = kv_bytes(self.subject, workload.batch, context)
                 self._add_timeline(Timeline(str(workload), last, wall * 1e6, host * 1e6, read))
 
     def prefill(self, workload: Workload, tracing: bool) -> None:

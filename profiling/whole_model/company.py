@@ -13,7 +13,7 @@ from mirgemm import LLM, Completion, SamplingParams
 from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.profiling.errors import WrongResult
 from mirgemm.profiling.machine import select_device
-from mirgemm.profiling.whole_model.subject import open_subject
+from mirgemm.profiling.whole_model.subject import subject_of
 
 NEW_TOKENS = 8
 OTHERS_PROMPT = 40  # tokens at most
@@ -21,7 +21,7 @@ STEP_TOKENS = 2048  # fewer than the prompt's, so that the company decides where
 
 
 def run(args: Namespace) -> None:
-    subject = open_subject(args.model, args.layers, args.deterministic)
+    subject = subject_of(args, args.model)
     length = max(args.prompt, OTHERS_PROMPT) + NEW_TOKENS
     with subject.load(
         select_device(args.device),

@@ -1,16 +1,17 @@
 """The least that a workload must read and multiply, from the model's description."""
 
-from mirgemm.model.architectures import AttentionDescription, DeltaNetDescription, Description, parts
+from mirgemm.model.architectures import AttentionDescription, DeltaNetDescription, parts
 from mirgemm.model.schemes import Schemes
 from mirgemm.profiling.results import Machine
 from mirgemm.profiling.whole_model.subject import Subject
 from mirgemm.profiling.workloads import Workload
 
 
-def kv_bytes(description: Description, batch: int, context: float) -> int:
-    """That one decode step reads: BF16 keys and values."""
+def kv_bytes(subject: Subject, batch: int, context: float) -> int:
+    """The keys and values that one decode step reads."""
+    description, size = subject.checkpoint.description, 1 if subject.options.kv_cache_dtype == "fp8" else 2
     layers = (layer.attention for layer in description.layers if isinstance(layer.attention, AttentionDescription))
-    return round(batch * sum(2 * 2 * a.kv_heads * a.head_dim * min(context, a.window or context) for a in layers))
+    return round(batch * sum(2 * size * a.kv_heads * a.head_dim * min(context, a.window or context) for a in layers))
 
 
 def limit(subject: Subject, workload: Workload, context: float, machine: Machine) -> float:
@@ -23,12 +24,16 @@ def limit(subject: Subject, workload: Workload, context: float, machine: Machine
         n, k = matrix.shape
         return n * k * schemes.in_memory(matrix).encoding.bytes_per_weight
 
-    nbytes = bytes_of(checkpoint.head) + (kv_bytes(description, workload.batch, context) if decoding else 0)
+    def multiplications_of(matrix: parts.Matrix) -> float:
+        """For one token. Those in FP8 count half, since the tensor cores do them at twice the rate."""
+        return matrix.shape[0] * matrix.shape[1] / (2 if schemes.in_memory(matrix).encoding.for_fp8 else 1)
+
+    nbytes = bytes_of(checkpoint.head) + (kv_bytes(subject, workload.batch, context) if decoding else 0)
     nbytes += (1 + decoding) * workload.batch * description.state_bytes  # written, and by a decode step also read
     multiplications = float(workload.batch * description.vocab_size * description.hidden_size)
     for matrix in parts.per_layer_embeddings(description).groups.get("projection", ()):
         nbytes += bytes_of(matrix)
-        multiplications += tokens * matrix.shape[0] * matrix.shape[1]
+        multiplications += tokens * multiplications_of(matrix)
     for layer, names in zip(description.layers, parts.layers(description), strict=True):
         for matrix in (matrix for group in names.groups.values() for matrix in group):
             used, read = 1, 1.0
@@ -36,7 +41,7 @@ def limit(subject: Subject, workload: Workload, context: float, machine: Machine
                 # Each token is taken to choose its experts at random.
                 used, read = routing.top_k, routing.experts * (1 - (1 - routing.top_k / routing.experts) ** tokens)
             nbytes += read * bytes_of(matrix)
-            multiplications += tokens * used * matrix.shape[0] * matrix.shape[1]
+            multiplications += tokens * used * multiplications_of(matrix)
         if isinstance(layer.attention, DeltaNetDescription):  # a token recalls from the state, updates it and reads it
             multiplications += tokens * 3 * layer.attention.value_heads * layer.attention.head_dim**2
             continue

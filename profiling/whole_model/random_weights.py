@@ -16,6 +16,7 @@ from mirgemm.model.checkpoint.compressed_tensors import quantization_config
 from mirgemm.model.drafters import DrafterFiles
 
 E2M1_RMS, INT4_RMS = 2.9, 4.6  # of uniformly random codes
+E4M3_STD = 100.0  # as in a normal row whose largest value is 448
 EMBEDDING_STD = 8.0  # large embeddings keep tokens' hidden states apart, so that routing spreads over the experts
 BIAS_STD = 0.02
 DFLASH_LAYERS = 5
@@ -50,7 +51,7 @@ def random_checkpoint(config: Mapping[str, Any], format: str, name: str) -> Chec
     if _stacked(description) and format not in ("bf16", "mxfp4"):
         raise ValueError(f"the format is {format}, but {description.model_type} is stored only in mxfp4 or bf16")
     widths = [matrix.shape[1] for matrix in matrices if matrix.role == "projection"]
-    group = 1 if format == "bf16" else largest_group(format, widths)
+    group = 1 if format in ("bf16", "fp8") else largest_group(format, widths)
 
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     if format != "bf16":
@@ -124,6 +125,9 @@ def _linear(matrix: parts.Matrix, format: str, group: int) -> Recipes:
         yield f"{name}.bias", _normal(n, std=BIAS_STD)
     if format == "bf16":
         yield f"{name}.weight", _normal(n, k, std=std)
+    elif format == "fp8":
+        yield f"{name}.weight", Recipe(torch.float8_e4m3fn, (n, k), _fill_e4m3)
+        yield f"{name}.weight_scale", _constant(torch.full([n, 1], std / E4M3_STD, dtype=torch.bfloat16))
     elif format == "int4":
         yield f"{name}.weight_packed", _codes(n, k // 8, dtype=torch.int32)
         yield f"{name}.weight_scale", _normal(n, k // group, std=std / INT4_RMS)
@@ -167,6 +171,11 @@ def _exponents(*shape: int, std: float) -> Recipe:
     """Two neighbouring E8M0 scales. The RMS of 1 and 2 is the root of 2.5."""
     low = 127 + round(math.log2(std / E2M1_RMS / math.sqrt(2.5)))
     return Recipe(torch.uint8, shape, lambda tensor, generator: tensor.random_(low, low + 2, generator=generator))
+
+
+def _fill_e4m3(tensor: Tensor, generator: Generator) -> Tensor:
+    values = torch.empty_like(tensor, dtype=torch.bfloat16).normal_(0, E4M3_STD, generator=generator)
+    return tensor.copy_(values.clamp_(-448, 448))
 
 
 def _fill_around_128(tensor: Tensor, generator: Generator) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mirgemm import LLM, SamplingParams
 from mirgemm.profiling.machine import select_device
 from mirgemm.profiling.whole_model.random_weights import random_dflash, with_random_mtp
-from mirgemm.profiling.whole_model.subject import open_subject
+from mirgemm.profiling.whole_model.subject import subject_of
 
 _FIRST_STEPS = 8  # that are not timed: they build the graphs
 _ADAPTED_STEPS = 4  # times `--steps`, to take in several of the rounds that try the drafter again
@@ -22,7 +22,7 @@ class Pace(NamedTuple):
 
 
 def run(args: Namespace) -> None:
-    subject, device = open_subject(args.model, args.layers, args.deterministic), select_device(args.device)
+    subject, device = subject_of(args, args.model), select_device(args.device)
     config = {"method": args.method, "num_speculative_tokens": args.drafts, "quantization": args.quantization}
     if args.method == "dflash":
         config["model"] = args.drafter or random_dflash(subject.checkpoint.description)

@@ -12,7 +12,7 @@ from mirgemm.profiling.errors import ProfilingError
 
 
 def run(args: Namespace) -> None:
-    options = {name: getattr(args, name) for name in ("model", "layers", "deterministic", "device", "plans")}
+    options = {name: value for name, value in vars(args).items() if name != "run"}
     program = [sys.executable, "-P", "-m", __name__, json.dumps(options, default=str)]
     with TemporaryDirectory() as cache:
         environment = os.environ | {
@@ -33,14 +33,14 @@ def run(args: Namespace) -> None:
             )
 
 
-def _first_token(model: str, layers: int | None, deterministic: bool, device: str, plans: str | None) -> None:
+def _first_token(args: Namespace) -> None:
     """With the defaults of `LLM`. Prints the clock after each part."""
     from mirgemm import SamplingParams
     from mirgemm.profiling.machine import select_device
-    from mirgemm.profiling.whole_model.subject import open_subject
+    from mirgemm.profiling.whole_model.subject import subject_of
 
     imported = time()
-    llm = open_subject(model, layers, deterministic).load(select_device(device), plans=plans)
+    llm = subject_of(args, args.model).load(select_device(args.device), plans=args.plans)
     loaded = time()
     llm.generate([[0] * 16], SamplingParams(max_tokens=1, temperature=0))
     print(json.dumps([imported, loaded, time()]))
@@ -49,4 +49,4 @@ def _first_token(model: str, layers: int | None, deterministic: bool, device: st
 if __name__ == "__main__":
     from mirgemm.profiling.cli import exit_status
 
-    sys.exit(exit_status(lambda: _first_token(**json.loads(sys.argv[1]))))
+    sys.exit(exit_status(lambda: _first_token(Namespace(**json.loads(sys.argv[1])))))

@@ -1,7 +1,8 @@
 """The model that a command line names: a checkpoint, or random weights for a config."""
 
+from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from mirgemm.model.loading import Options
 from mirgemm.profiling.whole_model.random_weights import random_checkpoint
 from mirgemm.profiling.workloads import MODEL_FORMATS, PRESETS, split_format
 
+_FP8_OPTIONS = "activations", "kv_cache_dtype"
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -25,10 +28,16 @@ class Subject:
     def stored_bytes(self) -> int:
         return sum(header.nbytes for header in self.checkpoint.tensors.source.headers.values())
 
-    def load(self, device: torch.device, driver: Callable[..., Any] = LLM, **arguments: Any) -> Any:
+    def load(self, device: torch.device | str, driver: Callable[..., Any] = LLM, **arguments: Any) -> Any:
         """`driver` is `LLM` or `AsyncLLM`."""
-        arguments |= {"quantize": self.options.quantize, "deterministic": self.options.deterministic}
+        arguments |= {name: getattr(self.options, name) for name in ("quantize", "deterministic", *_FP8_OPTIONS)}
         return driver(self.checkpoint, device=device, **arguments)
+
+
+def subject_of(args: Namespace, text: str) -> Subject:
+    """With the options that the command's flags give."""
+    subject = open_subject(text, args.layers, args.deterministic)
+    return replace(subject, options=replace(subject.options, **{name: getattr(args, name) for name in _FP8_OPTIONS}))
 
 
 def open_subject(text: str, layers: int | None, deterministic: bool) -> Subject:

@@ -11,7 +11,7 @@ import torch
 from mirgemm import SamplingParams
 from mirgemm.profiling.errors import WrongResult
 from mirgemm.profiling.machine import select_device
-from mirgemm.profiling.whole_model.subject import open_subject
+from mirgemm.profiling.whole_model.subject import subject_of
 from mirgemm.profiling.workloads import MODEL_FORMATS, split_format
 
 PROMPT = list(range(3, 60))
@@ -21,7 +21,7 @@ REPEATS = 3
 
 def run(args: Namespace) -> None:
     (name, format), device = split_format(args.model, MODEL_FORMATS), select_device(args.device)
-    subject = open_subject(f"{name}:bf16", args.layers, args.deterministic)
+    subject = subject_of(args, f"{name}:bf16")
     subject = replace(subject, options=replace(subject.options, quantize=None if format == "bf16" else format))
     source = subject.checkpoint.tensors.source
     tensors = {name: source.read(name, device) for name in source.headers}  # the trainer's

@@ -1,3 +1,5 @@
+import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -6,9 +8,12 @@ from engine_support import talking
 
 from mirgemm.profiling.results import Machine, Results
 from mirgemm.profiling.whole_model import command
-from mirgemm.profiling.whole_model.limits import limit
+from mirgemm.profiling.whole_model.limits import kv_bytes, limit
+from mirgemm.profiling.whole_model.perplexity import score
 from mirgemm.profiling.whole_model.subject import open_subject
 from mirgemm.profiling.workloads import TRAFFIC, Workload
+
+FP8 = ["--activations", "fp8", "--kv-cache-dtype", "fp8"]
 
 
 @pytest.mark.parametrize("model", ["llama-bf16", "llama-bf16/config.json:int4", "gptoss-mxfp4/config.json"])
@@ -22,7 +27,7 @@ def test_rates_memory_and_timelines(profile, checkpoints, device, tmp_path, mode
     assert [bool(timeline.charges) for timeline in run.timelines] == [True, True]
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "bf16"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "int4", "fp8", "bf16"])
 def test_random_weights_go_through_the_readers_and_keep_the_logits_near_one(checkpoints, format):
     llm = open_subject(f"{checkpoints}/qwen3moe-bf16/config.json:{format}", 1, False).load(torch.device("cpu"))
     assert format in llm.formats and 0.7 < llm.logits([1, 2, 3]).std() < 1.4
@@ -44,8 +49,17 @@ def test_a_hybrids_limit_counts_its_states_and_only_its_attention_layers_keys():
     assert step_bytes[1] - step_bytes[0] == pytest.approx(2 * states + kv)
 
 
-def test_a_deterministic_request_has_one_result_in_any_company(profile, checkpoints, device):
-    options = "--runs", 3, "--prompt", 34, "--batch", 6, "--deterministic", "--device", device
+def test_fp8_halves_the_limits_of_the_cache_and_of_the_projections():
+    card, plain = Machine("H100", "", None, 3.1e12, 790e12), open_subject("llama-3.1-8b:nvfp4", None, False)
+    fp8 = replace(plain, options=replace(plain.options, activations="fp8", kv_cache_dtype="fp8"))
+    assert kv_bytes(plain, 1, 100) == 2 * kv_bytes(fp8, 1, 100) == 100 * 128 << 10
+    seconds = [1 / limit(each, Workload.parse("prefill"), 0, card) for each in (plain, fp8)]
+    assert seconds[0] - seconds[1] == pytest.approx(32 * 218_103_808 / 790e12)
+
+
+@pytest.mark.parametrize("flags", [[], FP8], ids=["bf16", "fp8"])
+def test_a_deterministic_request_has_one_result_in_any_company(profile, checkpoints, device, flags):
+    options = "--runs", 3, "--prompt", 34, "--batch", 6, "--deterministic", "--device", device, *flags
     status, output, _ = profile("company", checkpoints / "gptoss-mxfp4", *options)
     assert status == 0 and "1 with a cache hit. Different results: 1 in logprobs, 1 in tokens" in output
 
@@ -73,6 +87,45 @@ def test_perplexity_of_each_format(profile, tmp_path):
     packed = talking(tmp_path / "packed", "llama-nvfp4a16-ct")
     status, output, _ = profile("perplexity", packed, "--text", text, "--windows", 1, "--window-tokens", 9)
     assert status == 0 and [line.split()[0] for line in output.splitlines()[2:]] == ["nvfp4"]
+
+
+def test_perplexity_with_each_option_against_a_reference(profile, checkpoints, tmp_path):
+    model, text = talking(tmp_path / "model"), tmp_path / "text.txt"
+    text.write_text("A river carries sand to the sea. " * 9)
+
+    def rows(*arguments):
+        status, output, _ = profile("perplexity", *arguments, "--text", text, "--windows", 1, "--window-tokens", 24)
+        assert status == 0
+        return {line[:30].strip(): line[30:].split() for line in output.splitlines()[2:]}
+
+    table = rows(f"{model}:fp8", *FP8)
+    reference, *labels = table
+    assert reference == "reference, bf16"
+    assert labels == ["fp8", "fp8, fp8 inputs", "fp8, fp8 cache", "fp8, fp8 inputs, fp8 cache"]
+    divergences = [float(table[label][-2]) for label in labels]
+    assert len(set(divergences)) == 4 and 0 < divergences[0] < divergences[3]
+    assert rows(model, "--reference", model)["bf16"] == [*table[reference], "0.0000", "100.0%"]
+    assert (
+        "no tokenizer"
+        in profile(
+            "perplexity",
+            model,
+            "--reference",
+            checkpoints / "llama-bf16",
+            "--text",
+            text,
+            "--windows",
+            1,
+            "--window-tokens",
+            9,
+        )[2]
+    )
+
+
+def test_the_divergence_is_from_the_reference():
+    model, reference = torch.tensor([[0.5, 0.25, 0.25]]).log(), torch.tensor([[0.1, 0.8, 0.1]]).log()
+    expected = math.log(4), 0.1 * math.log(0.2) + 0.8 * math.log(3.2) + 0.1 * math.log(0.4), 0
+    assert [float(each) for each in score(model, reference, [0, 2])] == pytest.approx(expected)
 
 
 def test_named_workloads_are_measured_saved_and_compared(profile, checkpoints, device, tmp_path, monkeypatch):
