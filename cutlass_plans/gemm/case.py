@@ -4,9 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..weights.block_scaled import swizzle
 from ..weights.samples import random_packed, random_weight
+from .fp8_input import quantize_fp8
 from .plan import Plan
 from .reference import reference_matmul
 from .spec import Input, QuantizedInput, Spec
@@ -28,6 +30,11 @@ class Case:
         if spec.input_format == "bf16":
             room = _in_nan(tokens, form.in_features, torch.bfloat16, generator)
             x, self._x = _inner(room, form.in_features), _inner(room.to(device), form.in_features)
+        elif spec.input_format == "fp8":
+            sizes = 2 ** torch.randn(tokens, 1, generator=generator, device=home)
+            x = quantize_fp8(sizes * torch.randn(tokens, form.in_features, generator=generator, device=home))
+            codes, scales = pad(x.codes, (16, 16, 1, 1), value=0xFF), pad(x.scales, (1, 1), value=torch.nan)
+            self._x = QuantizedInput(x.format, codes.to(device)[1:-1, 16:-16], scales.to(device)[1:-1])
         else:
             values = random_weight(form.encoding, tokens, form.in_features, home, generator)
             assert values.scales is not None

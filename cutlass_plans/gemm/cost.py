@@ -59,7 +59,7 @@ class Costs:
             return fitted
         if tile.folds:  # no sweep is deterministic, and folding adds little to the same tile's time
             return self.of_tile(replace(tile, folds=False, pair=1), encoding)
-        k_block = tile.rows / 64 * (55 + 1.8 * tile.tokens) * (1 if tile.wgmma else 1.4)
+        k_block = tile.rows / 64 * (55 + 1.8 * tile.tokens) * (0.55 if tile.fp8 else 1 if tile.wgmma else 1.4)
         return TileCost(k_block, 500 + 0.17 * tile.rows * tile.tokens, 2.1, 1.7, 1.0)
 
     def microseconds(
@@ -85,7 +85,8 @@ class Costs:
             waves = self._waves(count / _clusters(multiprocessors, tile.blocks, split), tile, cost, crowding)
             clocks = waves * (mainloop + rest + join)
         row_bytes = form.in_features * form.encoding.bytes_per_weight
-        tile_bytes = tile.rows * row_bytes + 2 * form.in_features * min(tile.tokens, spec.tokens) / tile.pair
+        x_row_bytes = (1 if tile.fp8 else 2) * form.in_features
+        tile_bytes = tile.rows * row_bytes + x_row_bytes * min(tile.tokens, spec.tokens) / tile.pair
         times = (
             clocks / _CLOCKS_PER_US,
             weights * form.rows * row_bytes * cost.memory / _MEMORY_BYTES_PER_US,

@@ -51,16 +51,17 @@ class MixedInputGemmOperation(GemmOperation):
         self.name, self.encoding, self.tile = name, encoding, tile
         major, minor = TARGETS[arch].capability
         capability, stages = 10 * major + minor, tile.stages(encoding, arch)
-        shape = [_WGMMA_ROWS, tile.tokens, 16] if tile.wgmma else [16, 8, 16]
+        x, depth = (DataType.e4m3, 32) if tile.fp8 else (DataType.bf16, 16)
+        shape = [_WGMMA_ROWS, tile.tokens, depth] if tile.wgmma else [16, 8, depth]
         tensor_cores = cutlass.OpcodeClass.TensorOp
-        instruction = cutlass.MathInstruction(shape, DataType.bf16, DataType.bf16, DataType.f32, tensor_cores)
+        instruction = cutlass.MathInstruction(shape, x, x, DataType.f32, tensor_cores)
         block, warps = [tile.rows, tile.tokens, tile.k_blocks * K_BLOCK], [tile.row_warps, 1, tile.k_groups]
         super().__init__(
             cutlass.GemmKind.Universal,
             capability,
             cutlass.TileDescription(block, stages, warps, instruction, capability, capability, [tile.pair, 1, 1]),
             cutlass.TensorDescription(DataType[encoding.element], LayoutType.RowMajor),
-            cutlass.TensorDescription(DataType.bf16, LayoutType.ColumnMajor),
+            cutlass.TensorDescription(x, LayoutType.ColumnMajor),
             cutlass.TensorDescription(DataType.bf16, LayoutType.ColumnMajor),
             DataType.f32,
         )
@@ -78,6 +79,8 @@ def _atom(instruction: cutlass.MathInstruction, a_in_shared_memory: bool) -> str
     )
     if instruction.instruction_shape[0] != _WGMMA_ROWS:
         return f"SM80_{shape}_{c}{a}{b}{c}_TN"
+    if instruction.element_b == DataType.e4m3:
+        return f"SM90::GMMA::MMA_{shape}_{c}{a}{b}_RS_TN<>"
     major = "cute::SM90::GMMA::Major::K"
     return f"SM90::GMMA::MMA_{shape}_{c}{a}{b}_{'SS' if a_in_shared_memory else 'RS'}<{major}, {major}>"
 
@@ -100,6 +103,7 @@ def emit(operation: MixedInputGemmOperation) -> str:
         "PACED": int(tile.paced),
         "STREAM_K": int(tile.stream_k),
         "FOLDS": int(tile.folds),
+        "RUN_STAGES": tile.run_stages(operation.encoding),
         "PRODUCER_REGISTERS": tile.traded_registers[0],
         "CONSUMER_REGISTERS": tile.traded_registers[1],
     }
@@ -107,7 +111,7 @@ def emit(operation: MixedInputGemmOperation) -> str:
         "name": operation.procedural_name(),
         "arch": operation.arch,
         "shapes": _MORE_SHAPES if n not in (8, 16, 32, 64, 96, 128, 192, 256) else "",
-        "mainloop": "wgmma" if m == _WGMMA_ROWS else "mma",
+        "mainloop": "fp8" if instruction.element_b == DataType.e4m3 else "wgmma" if m == _WGMMA_ROWS else "mma",
         "element_weight": DataTypeTag[operation.A.element],
         "element_x": DataTypeTag[operation.B.element],
         "element_a": DataTypeTag[instruction.element_a],

@@ -71,6 +71,8 @@ def candidates(spec: Spec, card: Card) -> list[Choice]:
 
 def choices_of(tile: Tile, spec: Spec, card: Card) -> list[Choice]:
     """The ways in which the tile can run `spec`, from the most splits of K to the fewest."""
+    if tile.fp8 != (spec.input_format == "fp8"):
+        return []
     if spec.form.experts and not tile.has_room_for(spec.form.experts, spec.form.encoding, card.arch):
         return []
     divisions, predict = _divisions(spec, tile), partial(COSTS.microseconds, spec, card.multiprocessors, tile)
@@ -84,7 +86,8 @@ def choices_of(tile: Tile, spec: Spec, card: Card) -> list[Choice]:
 def _stream_k_grids(spec: Spec, tile: Tile, card: Card) -> list[int]:
     """The whole card, and for fewer tiles than that, grids that cut each tile evenly."""
     count, stages = tile.count(spec.tokens, spec.form.rows), ceil_div(spec.form.k_blocks, tile.k_blocks)
-    if count > _STREAM_K_WAVES * card.multiprocessors or 2 * spec.tokens * spec.form.in_features > _STREAM_K_X_BYTES:
+    x_bytes = (1 if tile.fp8 else 2) * spec.tokens * spec.form.in_features
+    if count > _STREAM_K_WAVES * card.multiprocessors or x_bytes > _STREAM_K_X_BYTES:
         return []
     grids = {min(count * split, card.multiprocessors) for split in SPLITS[1:] if split <= stages}
     return sorted(grids, reverse=True)
@@ -106,6 +109,8 @@ def _divisions(spec: Spec, tile: Tile) -> list[tuple[int, int]]:
 
 def _fixed_split(form: Form) -> int:
     """The K blocks of a split that suits small M. It follows from the weight alone, so all token counts sum alike."""
+    if form.encoding.for_fp8:  # its tiles have no room for a third accumulator
+        return round_up(form.k_blocks, _FIXED_SPLIT_UNIT)
     blocks = ceil_div(form.rows, 64) * (4 if form.experts else 1)
     split = min(max(round(_FIXED_BLOCKS / blocks), 1), 4)
     return round_up(ceil_div(form.k_blocks, split), _FIXED_SPLIT_UNIT)

@@ -55,7 +55,7 @@ def ragged_specs(encoding: Encoding) -> list[Spec]:
     """Every epilogue, on shapes that end inside a tile along every axis."""
     group = max(encoding.group_size, 32)
     k, short_k = 17 * group, {"bf16": 36, "fp8": 36, "nvfp4": 48}.get(encoding.format, 3 * group)
-    return [
+    specs = [
         Spec(3, Form(encoding, short_k, 301), torch.float32, accumulate=True),
         Spec(19, Form(encoding, k, 301), accumulate=True),
         Spec(19, Form(encoding, k, 75, Gate.GELU), torch.float32),
@@ -66,6 +66,9 @@ def ragged_specs(encoding: Encoding) -> list[Spec]:
         Spec(288, Form(encoding, 2 * k, 200, experts=EXPERTS)),
         Spec(288, Form(encoding, k, 104, Gate.clamped(2), EXPERTS)),
     ]
+    if not encoding.for_fp8:
+        return specs
+    return [spec for spec in specs if spec.tokens < _FEW] + [spec._replace(input_format="fp8") for spec in specs]
 
 
 def crowded_specs(encoding: Encoding, card: Card) -> dict[Tile, Spec]:
@@ -75,7 +78,9 @@ def crowded_specs(encoding: Encoding, card: Card) -> dict[Tile, Spec]:
     for tile in (*tiles(encoding, card.arch, False), *tiles(encoding, card.arch, True)):
         if tile.persistent:  # four tiles along the tokens, by a third of the blocks along the rows
             form = Form(encoding, k, card.multiprocessors * tile.blocks // 3 * tile.rows + 8)
-            specs[tile] = Spec(3 * tile.tokens + 1, form, deterministic=tile.folds)
+            specs[tile] = Spec(
+                3 * tile.tokens + 1, form, deterministic=tile.folds, input_format="fp8" if tile.fp8 else "bf16"
+            )
     return specs
 
 

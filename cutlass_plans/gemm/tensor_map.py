@@ -8,9 +8,10 @@ from typing import TypeAlias
 from cuda.bindings import driver
 
 from ..runtime.launch import checked, on_device
-from ..weights.encoding import K_BLOCK, TILE_ROWS
+from ..weights.encoding import K_BLOCK, TILE_ROWS, round_up
 from ..weights.packing import Form
 from .params import TensorMap
+from .spec import FP8_COLUMNS
 from .tiles import STAGED_TOKENS, Tile
 
 Map: TypeAlias = "ctypes.Array[ctypes.c_uint64]"
@@ -21,22 +22,27 @@ _SWIZZLES = {0: "CU_TENSOR_MAP_SWIZZLE_NONE", 64: "CU_TENSOR_MAP_SWIZZLE_64B", 1
 
 
 def has_box_per_k_block(form: Form, tile: Tile) -> bool:
-    """Whether BF16 operands are copied one K block at a time, and not a whole stage at once.
+    """Whether swizzled operands are copied one K block at a time, and not a whole stage at once.
 
     One box for a stage needs an axis of K blocks, on which a short last block would run past the end of its row. And
     the two blocks of a pair each copy half of the tokens, which do not lie together over several K blocks.
     """
-    return form.in_features % K_BLOCK != 0 or tile.pair > 1
+    return (form.in_features % K_BLOCK != 0 and not tile.fp8) or tile.pair > 1
 
 
-def map_x(device: int, address: int, tokens: int, stride: int, form: Form, tile: Tile) -> Map:
-    return _map_bf16(device, address, tokens, stride, form, tile, tile.tokens // tile.pair)
+def map_x(device: int, address: int, tokens: int, stride: int, form: Form, tile: Tile, tile_tokens: int) -> Map:
+    """To TMA, two FP8 inputs are one in BF16."""
+    per_element = 2 if tile.fp8 else 1
+    columns = round_up(form.in_features, FP8_COLUMNS) // 2 if tile.fp8 else form.in_features
+    box = (tile_tokens // tile.pair, 0 if has_box_per_k_block(form, tile) else tile.k_blocks // per_element)
+    return _map_bf16(device, address, tokens, columns, stride // per_element, *box)
 
 
 def map_weight(device: int, codes: int, scales: int, form: Form, tile: Tile) -> tuple[Map, Map]:
     encoding, rows = form.encoding, form.rows * max(form.experts, 1)
     if encoding.format == "bf16":
-        return _map_bf16(device, codes, rows, form.columns, form, tile, tile.rows), _UNUSED
+        box_k_blocks = 0 if has_box_per_k_block(form, tile) else tile.k_blocks
+        return _map_bf16(device, codes, rows, form.in_features, form.columns, tile.rows, box_k_blocks), _UNUSED
     row_tiles, box_tiles = rows // TILE_ROWS, tile.rows // TILE_ROWS
     words = TILE_ROWS * K_BLOCK * encoding.code_bits // 32
     sizes, box = (words, form.k_blocks, row_tiles), (words, tile.k_blocks, box_tiles)
@@ -54,13 +60,10 @@ def map_out(device: int, address: int, tokens: int, stride: int, form: Form) -> 
     return encode_tensor_map(device, address - 2 * STAGED_TOKENS * stride, 2, sizes, (stride, stride), box, 2 * columns)
 
 
-def _map_bf16(device: int, address: int, rows: int, stride: int, form: Form, tile: Tile, box_rows: int) -> Map:
-    if has_box_per_k_block(form, tile):
-        return encode_tensor_map(
-            device, address, 2, (form.in_features, rows, 1), (stride, K_BLOCK), (K_BLOCK, box_rows, 1), 128
-        )
-    sizes, box = (K_BLOCK, rows, form.k_blocks), (K_BLOCK, box_rows, tile.k_blocks)
-    return encode_tensor_map(device, address, 2, sizes, (stride, K_BLOCK), box, 128)
+def _map_bf16(device: int, address: int, rows: int, columns: int, stride: int, box_rows: int, k_blocks: int) -> Map:
+    """A box has `k_blocks`. With 0 it has one, and the map has no axis of K blocks."""
+    sizes = (K_BLOCK, rows, columns // K_BLOCK) if k_blocks else (columns, rows, 1)
+    return encode_tensor_map(device, address, 2, sizes, (stride, K_BLOCK), (K_BLOCK, box_rows, k_blocks or 1), 128)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -4,18 +4,26 @@ import torch
 from torch import Tensor
 
 from ..runtime.launch import load
-from ..weights.encoding import Gate, ceil_div
+from ..weights.encoding import Gate, ceil_div, round_up
 from ..weights.packing import PackedWeight
 from . import tensor_map
 from .kernel import GemmKernel
 from .params import GateConstants, Params
 from .selection import Card, Choice
-from .spec import Spec
+from .spec import Input, QuantizedInput, Spec
 from .tiles import Tile, expert_table_bytes
 
 _BAND_TOKENS = 2048  # so many tokens stay in L2, beside the rows of the weight that are multiplied with them
 _PREFETCH_BYTES = 8 << 20  # of an upcoming weight. More can hold up the kernels between the two GEMMs.
 _REMEMBERED_OPERANDS = 1024
+_EVEN_TILES = False  # no card has run them yet
+
+
+def _tile_tokens(spec: Spec, tile: Tile) -> int:
+    """The tokens are spread evenly over their tiles. `wgmma` needs whole periods of the swizzle, which is 8 tokens."""
+    if spec.form.experts or tile.pair > 1 or not _EVEN_TILES:
+        return tile.tokens
+    return round_up(ceil_div(spec.tokens, ceil_div(spec.tokens, tile.tokens)), 8 if tile.wgmma else 1)
 
 
 class TileLaunch:
@@ -25,6 +33,7 @@ class TileLaunch:
         token_tiles, band = ceil_div(tokens, tile.tokens), _BAND_TOKENS // tile.tokens
         if form.experts:  # each may end with a tile that is not full. Unused tiles must come last.
             token_tiles, band = min(tokens, tokens // tile.tokens + form.experts), 1
+        tile_tokens = _tile_tokens(spec, tile)
         clusters = row_units * token_tiles
         stream_k_tiles = run = longer = 0
         if choice.stream_k:  # it takes the last wave and a full one, so that a tile is seldom in more than two blocks
@@ -46,6 +55,7 @@ class TileLaunch:
             split=choice.split,
             row_units=row_units,
             token_tiles=token_tiles,
+            tile_tokens=tile_tokens,
             band=min(band, token_tiles),
             stream_k_tiles=stream_k_tiles,
             stream_k_stages=run,
@@ -63,31 +73,38 @@ class TileLaunch:
         self._params: dict[tuple[int, ...], Params] = {}  # by the operands, since tensor maps are slow to make
 
     def __call__(
-        self, x: Tensor, weight: PackedWeight, out: Tensor, offsets: Tensor | None, dependent: bool, workspace: int = 0
+        self, x: Input, weight: PackedWeight, out: Tensor, offsets: Tensor | None, dependent: bool, workspace: int = 0
     ) -> None:
         upcoming = weight.upcoming
+        x, token_scale = (x.codes, x.scales.data_ptr()) if isinstance(x, QuantizedInput) else (x, 0)
         operands = (
             *(x.data_ptr(), x.stride(0), out.data_ptr(), out.stride(0), 0 if offsets is None else offsets.data_ptr()),
             *((0, 0) if upcoming is None else (upcoming.data_ptr(), upcoming.nbytes)),
             *weight.addresses,
             workspace,
+            token_scale,
         )
         params = self._params.get(operands) or self._remember(operands)
         self._function.launch(self._grid, params, cluster=self._cluster, dependent=dependent)
 
     def _remember(self, operands: tuple[int, ...]) -> Params:
         x, x_stride, out, out_stride, offsets, upcoming, upcoming_bytes = operands[:7]
-        codes, scales, column_scale, bias, workspace = operands[7:]
+        codes, scales, column_scale, bias, workspace, token_scale = operands[7:]
         (tokens, form), tile, device = self._spec[:2], self._tile, self._device
-        if x % 16 or x_stride % 8 or (form.out_features % 8 == 0 and (out % 16 or out_stride % 8)):
+        if (
+            x % 16
+            or x_stride % (16 if tile.fp8 else 8)
+            or (form.out_features % 8 == 0 and (out % 16 or out_stride % 8))
+        ):
             raise ValueError("the rows of x, and of out if N is a multiple of 8, must each start on 16 bytes")
         params = Params.from_buffer_copy(self._constants)
-        params.x = tensor_map.map_x(device, x, tokens, x_stride, form, tile)
+        params.x = tensor_map.map_x(device, x, tokens, x_stride, form, tile, params.tile_tokens)
         params.codes, params.scales = tensor_map.map_weight(device, codes, scales, form, tile)
         if tile.buffers:
             params.staged_out = tensor_map.map_out(device, out, tokens, out_stride, form)
         params.out, params.out_stride, params.offsets = out, out_stride, offsets
         params.column_scale, params.bias, params.workspace = column_scale, bias, workspace
+        params.token_scale = token_scale
         params.upcoming, params.upcoming_bytes = upcoming, min(upcoming_bytes, _PREFETCH_BYTES)
         if len(self._params) > _REMEMBERED_OPERANDS:
             self._params.clear()

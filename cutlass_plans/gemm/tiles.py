@@ -33,15 +33,20 @@ class Tile:
     pair: int = 1  # blocks that share their loads of the activations
     stream_k: bool = False  # persistent blocks can share tiles along K: see `csrc/stream_k.cuh`
     folds: bool = False  # a persistent block that sums K in splits, and so gets the bits of a cluster
+    fp8: bool = False  # its inputs are FP8, and not BF16
+    run: int = 0
 
     @property
     def name(self) -> str:
-        mainloop = f"{'wgmma' if self.wgmma else 'mma'}_{self.rows}x{self.tokens}x{self.k_blocks * K_BLOCK}"
+        kind = "fp8" if self.fp8 else "wgmma" if self.wgmma else "mma"
+        mainloop = f"{kind}_{self.rows}x{self.tokens}x{self.k_blocks * K_BLOCK}"
         warps = f"_warps{self.row_warps}x{self.k_groups}"
         stream = (f"_stream{self.buffers}" if self.buffers else "_loop" * self.persistent) + "_twice" * (
             self.blocks > 1
         )
-        return mainloop + warps + stream + "_pair" * (self.pair > 1) + "_fold" * self.folds
+        return (
+            mainloop + warps + stream + "_pair" * (self.pair > 1) + "_fold" * self.folds + f"_run{self.run}" * self.fp8
+        )
 
     @property
     def row_warps(self) -> int:
@@ -93,8 +98,14 @@ class Tile:
         """Of 16 rows, in one stage."""
         return ceil_div(self.k_blocks * K_BLOCK, encoding.scale_span) * TILE_ROWS * encoding.scale_bytes // 4
 
+    def run_stages(self, encoding: Encoding) -> int:
+        """That FP8 tensor cores sum on their own: see `csrc/mainloop_fp8.cuh`. A block's scale ends a run."""
+        return (encoding.group // K_BLOCK if encoding.format == "fp8_block" else self.run) // self.k_blocks
+
     def fits(self, encoding: Encoding, arch: str) -> bool:
         """With wider codes a tile may have too few stages. Stream-K's have close neighbours, so they ask more."""
+        if self.fp8 and encoding.format == "fp8_block" and not (self.run and self.run_stages(encoding)):
+            return False
         stages = 3 if self.stream_k else 2
         return self.scale_words(encoding) <= _BOX_LIMIT and self.stages(encoding, arch) >= stages
 
@@ -108,10 +119,13 @@ class Tile:
         return max(count for count in range(MAX_STAGES + 1) if self.shared_bytes(encoding, count) <= room)
 
     def shared_bytes(self, encoding: Encoding, stages: int) -> int:
-        operands = self.k_blocks * K_BLOCK * (2 * self.tokens + self.rows * encoding.code_bits // 8)
+        operands = (
+            self.k_blocks * K_BLOCK * ((1 if self.fp8 else 2) * self.tokens + self.rows * encoding.code_bits // 8)
+        )
         scales = round_up(4 * self.rows // TILE_ROWS * self.scale_words(encoding), 128)
         partials = 4 * self.k_groups * self.tokens * (self.rows + 4) * self.persistent
         epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8 + partials
+        epilogue += self.fp8 * (self.warps // 4 if self.buffers else 1) * self.tokens * 4
         barriers = 8 * (3 if self.paced else 2)
         return round_up(stages * (operands + scales), 1024) + epilogue + stages * barriers
 
@@ -151,6 +165,7 @@ _QUANTIZED = (
     _stream_k(192, 32, 4),
     _stream_k(192, 48, 2),
     _stream_k(192, 64, 2),
+    _stream_k(256, 64, 2, 2),
     _stream_k(192, 80, 2),
     _stream_k(128, 96, 2),
     _stream_k(192, 112, 2),
@@ -179,6 +194,39 @@ _DENSE = (
     _stream(192, 128, 1),
     _stream(128, 256, 1, pair=2),
 )
+_fp8 = partial(Tile, wgmma=True, fp8=True, run=16)
+_fp8_stream = partial(_fp8, blocks=1, persistent=True, buffers=2)
+_fp8_stream_k = partial(_fp8_stream, stream_k=True)
+_FP8 = (
+    _fp8(64, 16, 4),
+    _fp8(64, 32, 4),
+    _fp8(128, 32, 4),
+    _fp8(64, 64, 2),
+    _fp8(64, 64, 4),
+    _fp8(128, 64, 2, run=0),
+    _fp8(128, 64, 4, blocks=1),
+    _fp8(128, 96, 2, blocks=1),
+    _fp8(128, 128, 2, blocks=1),
+    _fp8(192, 128, 2, blocks=1, run=0),
+    _fp8_stream_k(192, 32, 4),
+    _fp8_stream_k(256, 32, 4),
+    _fp8_stream_k(192, 48, 4),
+    _fp8_stream_k(192, 64, 4),
+    _fp8_stream_k(256, 64, 4, 2),
+    _fp8_stream_k(192, 96, 2),
+    _fp8_stream_k(128, 128, 2),
+    _fp8_stream_k(128, 128, 4),
+    _fp8_stream_k(192, 128, 2),
+    _fp8_stream_k(192, 128, 2, run=0),
+    _fp8_stream_k(128, 160, 2),
+    _fp8_stream_k(128, 192, 2),
+    _fp8_stream(128, 192, 2, pair=2),
+    _fp8_stream(128, 192, 2, pair=2, run=64),
+    _fp8_stream_k(192, 192, 2, run=0),
+    _fp8_stream_k(256, 128, 2, 2, run=0),
+    _fp8_stream_k(128, 256, 2, run=0),
+    _fp8_stream(128, 256, 2, pair=2, run=0),
+)
 # No card has run these.
 _WITHOUT_WGMMA = (Tile(64, 32, 2), Tile(128, 64, 1, 2, blocks=1))
 
@@ -187,7 +235,10 @@ _WITHOUT_WGMMA = (Tile(64, 32, 2), Tile(128, 64, 1, 2, blocks=1))
 def tiles(encoding: Encoding, arch: str, deterministic: bool) -> tuple[Tile, ...]:
     """Every tile that a plan may choose. Warps that take turns along K would sum in an order of their own."""
     listed: tuple[Tile, ...] = _DENSE if encoding.format == "bf16" else _QUANTIZED
-    if not TARGETS[arch].has_wgmma:
+    if encoding.for_fp8:  # BF16 inputs serve small M alone
+        small = () if deterministic else (tile for tile in listed if not tile.wgmma)
+        listed = (*small, *_FP8) if TARGETS[arch].has_wgmma else ()
+    elif not TARGETS[arch].has_wgmma:
         listed = (*(tile for tile in listed if not tile.wgmma), *_WITHOUT_WGMMA)
     fitting = (tile for tile in listed if tile.fits(encoding, arch))
     return tuple(tile for tile in fitting if (tile.k_groups == 1 if deterministic else not tile.folds))

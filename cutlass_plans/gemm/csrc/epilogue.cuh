@@ -14,7 +14,42 @@ struct alignas(8) Affine {
     return {p.column_scale ? p.column_scale[row] : 1.f, p.bias ? p.bias[row] : 0.f};
   }
 
-  __device__ float operator()(float sum) const { return __fmaf_rn(sum, scale, bias); }
+  __device__ float operator()(float sum, float factor) const { return __fmaf_rn(sum * factor, scale, bias); }
+};
+
+// The factor of each token's sums: its scale with FP8 inputs, and else a constant. The scales are loaded before the
+// mainloop, by the THREADS threads that then share them.
+template <class T, int THREADS>
+struct TokenScales {
+  static constexpr int HELD = T::FP8 ? (T::TOKENS + THREADS - 1) / THREADS : 0;
+
+  float held[HELD ? HELD : 1];
+
+  __device__ void load(const Params& p, const Work& work) {
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) held[i] = __ldcg(p.token_scale + work.first_token + min(mine(i), work.tokens - 1));
+  }
+
+  // A barrier must follow.
+  __device__ void share() const {
+#pragma unroll
+    for (int i = 0; i < HELD; ++i)
+      if (mine(i) < T::TOKENS) shared()[mine(i)] = held[i];
+  }
+
+  __device__ float of(int token) const { return T::FP8 ? shared()[token] : T::Format::BF16_GAIN; }
+
+  // Of an even token and the next.
+  __device__ float2 of_pair(int token) const {
+    return T::FP8 ? *reinterpret_cast<const float2*>(shared() + token) : float2{of(token), of(token)};
+  }
+
+ private:
+  __device__ static int mine(int i) { return i * THREADS + threadIdx.x % THREADS; }
+  __device__ static float* shared() {
+    const auto all = reinterpret_cast<float*>(shared_memory() + T::PIPELINE_BYTES + T::STAGING_BYTES);
+    return all + threadIdx.x / THREADS * T::TOKENS;
+  }
 };
 
 __device__ inline float apply_gate(const Gate& c, float gate, float up) {

@@ -18,6 +18,7 @@ struct ReduceEpilogue {
   const Params& p;
   const Work& work;
   Affine affine;
+  TokenScales<T, T::CONSUMERS> token_scales;
 
   // The epilogue is made before the mainloop, so that this load is hidden behind it.
   __device__ ReduceEpilogue(const Params& p, const Work& work, const Role<T>&)
@@ -27,6 +28,7 @@ struct ReduceEpilogue {
     synchronize<T::CONSUMERS>(1);
     share(role, sums);
     if (threadIdx.x < T::ROWS) affines()[threadIdx.x] = affine;
+    token_scales.share();
     if (split() > 1)
       cute::cluster_sync();
     else
@@ -97,8 +99,9 @@ struct ReduceEpilogue {
 #pragma unroll
         for (int j = 0; j < 8; ++j) totals[j / 4][j % 4] += loaded[i][j / 4][j % 4];
     }
+    const float factor = token_scales.of(token);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) y[j / 4][j % 4] = affines()[row + j / 4 * apart + j % 4](totals[j / 4][j % 4]);
+    for (int j = 0; j < 8; ++j) y[j / 4][j % 4] = affines()[row + j / 4 * apart + j % 4](totals[j / 4][j % 4], factor);
   }
 
   // Four sums from the cluster's block `rank`. A persistent block has no cluster.

@@ -48,44 +48,55 @@ __device__ inline void dequantize_e2m1(uint32_t word, uint32_t scales, Fragment&
     a[reg] = as_bits(__hmul2_rn(as_pair(placed[reg] & 0x81C081C0), of_register(scales, reg)));
 }
 
-// Not dequantized: the tensor cores read it from shared memory as it lies.
-struct Bf16 {
-  static constexpr int SCALE_WORDS = 0, RECORD_K_BLOCKS = 1;
+// A record of scales has WORDS words for rows g and g + 8, and covers K_BLOCKS. Unless a format says otherwise, a lane
+// loads them all.
+template <int WORDS, int K_BLOCKS = 1>
+struct Policy {
+  static constexpr int SCALE_WORDS = WORDS, LANE_WORDS = WORDS, RECORD_K_BLOCKS = K_BLOCKS;
+  static constexpr bool FOR_FP8 = false;      // it is one of `formats_fp8.cuh`
+  static constexpr bool SCALES_SUMS = false;  // with FP8 inputs, a record's scales multiply its sums
+  static constexpr float BF16_GAIN = 1;       // with BF16 inputs, the epilogue's factor beside the column scale
+
+  __device__ static int first_word(int) { return 0; }
 };
 
-// seeeemmm -> s0000eee emmm0000, which is the value times 2^-120.
-__device__ inline __nv_bfloat162 place_e4m3(const uint32_t* codes, int slice, int reg) {
-  const uint32_t high_bytes = codes[2 * slice + reg / 2] << (reg % 2 ? 0 : 8);
+// Not dequantized: the tensor cores read it from shared memory as it lies.
+struct Bf16 : Policy<0> {};
+
+// The high byte of each half, seeeemmm -> s0000eee emmm0000, which is the value times 2^-120.
+__device__ inline __nv_bfloat162 place_e4m3(uint32_t high_bytes) {
   return as_pair((high_bytes & 0x80008000) | (high_bytes >> 4 & 0x07F007F0));
 }
 
-struct Fp8 {
-  static constexpr int SCALE_WORDS = 0, RECORD_K_BLOCKS = 1;
+struct Fp8 : Policy<0> {
+  __device__ static __nv_bfloat162 placed(const uint32_t* codes, int slice, int reg) {
+    return place_e4m3(codes[2 * slice + reg / 2] << (reg % 2 ? 0 : 8));
+  }
+
+  __device__ static uint32_t scaled(__nv_bfloat162 code) {
+    return as_bits(__hmul2_rn(code, as_pair(0x7B807B80)));
+  }  // 2^120
 
   __device__ static void dequantize(const uint32_t* codes, const uint32_t*, int slice, Fragment& a) {
 #pragma unroll
-    for (int reg = 0; reg < 4; ++reg)
-      a[reg] = as_bits(__hmul2_rn(place_e4m3(codes, slice, reg), as_pair(0x7B807B80)));  // 2^120
+    for (int reg = 0; reg < 4; ++reg) a[reg] = scaled(placed(codes, slice, reg));
   }
 };
 
 // A float32 scale for 128 of K comes as two BF16 terms, high and low. One term would put the same error, of up to
 // 2^-8, on every weight of a block. With two, the only error that counts is the rounding of each weight.
-struct Fp8Block {
-  static constexpr int SCALE_WORDS = 2, RECORD_K_BLOCKS = 2;
+struct Fp8Block : Policy<2, 2> {
+  __device__ static uint32_t scaled(__nv_bfloat162 code, const uint32_t* scales, int reg) {
+    return as_bits(__hfma2(code, of_register(scales[0], reg), __hmul2_rn(code, of_register(scales[1], reg))));
+  }
 
   __device__ static void dequantize(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
 #pragma unroll
-    for (int reg = 0; reg < 4; ++reg) {
-      const auto code = place_e4m3(codes, slice, reg);
-      a[reg] = as_bits(__hfma2(code, of_register(scales[0], reg), __hmul2_rn(code, of_register(scales[1], reg))));
-    }
+    for (int reg = 0; reg < 4; ++reg) a[reg] = scaled(Fp8::placed(codes, slice, reg), scales, reg);
   }
 };
 
-struct Nvfp4 {
-  static constexpr int SCALE_WORDS = 2, RECORD_K_BLOCKS = 1;
-
+struct Nvfp4 : Policy<2> {
   // A scale eeeeemmm -> 0111eeee emmm0000.
   __device__ static void dequantize(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
     const uint32_t word = scales[slice / 2];
@@ -93,9 +104,7 @@ struct Nvfp4 {
   }
 };
 
-struct Mxfp4 {
-  static constexpr int SCALE_WORDS = 1, RECORD_K_BLOCKS = 1;
-
+struct Mxfp4 : Policy<1> {
   // A scale eeeeeeee -> 0eeeeeee e0000000.
   __device__ static void dequantize(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
     dequantize_e2m1(codes[slice], (slice / 2 ? scales[0] >> 1 : scales[0] << 7) & 0x7F807F80, a);
@@ -104,22 +113,22 @@ struct Mxfp4 {
 
 enum class ZeroPoints { None, Integer, Float };
 
-template <int GROUP, ZeroPoints ZEROS>
-struct Int4 {
-  static constexpr int FIELDS = ZEROS == ZeroPoints::None ? 1 : 2;
-  static constexpr int SCALE_WORDS = (GROUP < 64 ? 64 / GROUP : 1) * FIELDS;
-  static constexpr int RECORD_K_BLOCKS = GROUP > 64 ? GROUP / 64 : 1;
+template <int GROUP, ZeroPoints ZEROS, int GROUP_FIELDS = ZEROS == ZeroPoints::None ? 1 : 2>
+struct Int4 : Policy<(GROUP < 64 ? 64 / GROUP : 1) * GROUP_FIELDS, (GROUP > 64 ? GROUP / 64 : 1)> {
+  static constexpr int FIELDS = GROUP_FIELDS;
 
-  // qqqq -> 01000011 0000qqqq, which is 128 + q.
+  // The low nibble of each half, qqqq -> 01000011 0000qqqq, which is 128 + q.
+  __device__ static uint32_t scaled(uint32_t nibbles, const uint32_t* fields, int reg) {
+    const auto raised = as_pair(mask_and_set(nibbles, 0x000F000F, 0x43004300));
+    const auto scale = of_register(fields[0], reg), second = of_register(fields[FIELDS - 1], reg);
+    const auto centred = __hsub2_rn(raised, ZEROS == ZeroPoints::Integer ? second : as_pair(0x43084308));  // 136
+    return as_bits(ZEROS == ZeroPoints::Float ? __hfma2(centred, scale, second) : __hmul2_rn(centred, scale));
+  }
+
   __device__ static void dequantize(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
-    const uint32_t* fields = scales + 16 * slice / GROUP * FIELDS;
 #pragma unroll
-    for (int reg = 0; reg < 4; ++reg) {
-      const auto raised = as_pair(mask_and_set(codes[slice] >> 4 * reg, 0x000F000F, 0x43004300));
-      const auto scale = of_register(fields[0], reg), second = of_register(fields[FIELDS - 1], reg);
-      const auto centred = __hsub2_rn(raised, ZEROS == ZeroPoints::Integer ? second : as_pair(0x43084308));  // 136
-      a[reg] = as_bits(ZEROS == ZeroPoints::Float ? __hfma2(centred, scale, second) : __hmul2_rn(centred, scale));
-    }
+    for (int reg = 0; reg < 4; ++reg)
+      a[reg] = scaled(codes[slice] >> 4 * reg, scales + 16 * slice / GROUP * FIELDS, reg);
   }
 };
 

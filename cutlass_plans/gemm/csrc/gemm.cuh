@@ -1,5 +1,5 @@
 // out = gate(x W^T * column_scale + bias), for any format, tile and grouping. The last two warps load the
-// operands, and the others multiply them. The emitted source includes one of the two mainloops before this file.
+// operands, and the others multiply them. The emitted source includes one of the mainloops before this file.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -67,12 +67,13 @@ __device__ void produce_x(const Params& p) {
 template <class T>
 __device__ void consume(const Params& p) {
   using Epilogue = std::conditional_t<T::BUFFERS != 0, StreamEpilogue<T>, ReduceEpilogue<T>>;
-  const Role<T> role;
+  const Role<T> role{p.tile_tokens};
   Pipeline<T> pipeline;
   const auto stages = [](int k_blocks) { return (k_blocks + T::K_BLOCKS - 1) / T::K_BLOCKS; };
   for_each_tile<T>(p, [&](const Work& work, bool first) {
-    const Epilogue epilogue(p, work, role);
+    Epilogue epilogue(p, work, role);
     if (first) pdl_wait();
+    epilogue.token_scales.load(p, work);
     typename T::Accumulators sums = {};
     if constexpr (T::FOLDS) {  // split-K in one block, with a cluster's bits: each split from zero, then left to right
       for (int k_block = 0; k_block < p.k_blocks; k_block += p.split_k_blocks) {

@@ -14,6 +14,19 @@ __device__ inline void load_matrices(const char* tile, uint32_t row, int chunk, 
   cute::SM75_U32x4_LDSM_N::copy(source, to[0], to[1], to[2], to[3]);
 }
 
+// The B fragments of two instructions: 8 tokens from row `first` on, by half a K block in the weight's order of K.
+template <class T>
+__device__ void load_tokens(const char* x, uint32_t first, int half, uint32_t (&to)[4]) {
+  const int lane = T::lane();
+  if constexpr (T::Format::FOR_FP8) {
+    const uint32_t row = first + lane / 4 % T::TOKENS;
+    const auto words = *reinterpret_cast<const uint4*>(x + row * K_BLOCK_BYTES + (lane % 4 * 2 + half ^ row % 8) * 16);
+    to[0] = words.x, to[1] = words.y, to[2] = words.z, to[3] = words.w;
+  } else {
+    load_matrices(x, first + lane % 8 % T::TOKENS, 4 * half + lane / 8, to);
+  }
+}
+
 // Adds the next `stages` stages of the pipeline to the sums.
 template <class T>
 __device__ void multiply(Pipeline<T>& pipeline, const Role<T>& role, int stages, typename T::Accumulators& sums) {
@@ -35,7 +48,7 @@ __device__ void multiply(Pipeline<T>& pipeline, const Role<T>& role, int stages,
         uint32_t b[T::OCTETS][4];  // 8 tokens by 32 of K
 #pragma unroll
         for (int n = 0; n < T::OCTETS; ++n)
-          load_matrices(pipeline.x(), k_block * T::TOKENS + 8 * n + lane % 8 % T::TOKENS, 4 * half + lane / 8, b[n]);
+          load_tokens<T>(pipeline.x(), k_block * (T::TOKENS > 1 ? role.tile_tokens : 1) + 8 * n, half, b[n]);
 #pragma unroll
         for (int j = 0; j < 2; ++j)
 #pragma unroll

@@ -1,38 +1,9 @@
 // The mainloop on `wgmma`, for larger M. While half a K block is multiplied, the next half is dequantized.
 #pragma once
 
-#include <cute/arch/mma_sm90_gmma.hpp>  // not mma_sm90.hpp, whose sparse atoms take seconds to compile
-#include <utility>
-
-#include "pipeline.cuh"
+#include "wgmma.cuh"
 
 namespace mirgemm {
-
-// The descriptor of a swizzled tile: its address, 1024 bytes from 8 rows to the next, and the 128-byte swizzle.
-// Addresses count in 16 bytes, so that the next 16 of K are 2 further.
-__device__ inline uint64_t describe(const char* tile) {
-  return cute::cast_smem_ptr_to_uint(tile) % (1 << 18) / 16 | 1ull << 16 | 1024ull / 16 << 32 | 1ull << 62;
-}
-
-// CuTe's atom for the emitted instruction, with A in registers (dequantized) or in shared memory (BF16).
-template <class Atom, size_t... J>
-__device__ void wgmma(const Fragment& a, uint64_t b, float* d, std::index_sequence<J...>) {
-  Atom::fma(a[0], a[1], a[2], a[3], b, d[J]...);
-}
-
-template <class Atom, size_t... J>
-__device__ void wgmma(uint64_t a, uint64_t b, float* d, std::index_sequence<J...>) {
-  Atom::fma(a, b, d[J]...);
-}
-
-// Keeps the compiler from moving ordinary uses of the sums in among the asynchronous ones.
-template <class T>
-__device__ void pin(typename T::Accumulators& sums) {
-#pragma unroll
-  for (auto& tile : sums)
-#pragma unroll
-    for (float& sum : tile) cute::warpgroup_fence_operand(sum);
-}
 
 // Adds the next `stages` stages of the pipeline to the sums.
 template <class T>
@@ -46,7 +17,7 @@ __device__ void multiply(Pipeline<T>& pipeline, const Role<T>& role, int stages,
 #pragma unroll
     for (int i = 0; i < T::K_BLOCKS / T::K_GROUPS; ++i) {
       const int k_block = role.k_block(i);
-      const uint64_t x = describe(pipeline.x() + k_block * T::TOKENS * K_BLOCK_BYTES);
+      const uint64_t x = describe(pipeline.x() + k_block * role.tile_tokens * K_BLOCK_BYTES);
       Packed<T> packed[T::WARP_TILES];
       if constexpr (!T::DENSE)
 #pragma unroll

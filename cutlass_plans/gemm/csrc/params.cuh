@@ -18,6 +18,7 @@ struct Params {
   void* out;
   const float* column_scale;  // one for each packed row, or null
   const float* bias;          // likewise
+  const float* token_scale;   // of FP8 inputs
   const int* offsets;         // where each expert's tokens begin, or null
   const char* upcoming;       // the next GEMM's weight, or null
   void* workspace;            // for stream-K, or null
@@ -32,8 +33,9 @@ struct Params {
   int split;           // blocks of a cluster, which take one split each
   int row_units;       // tiles along the rows, or pairs of them
   int token_tiles;
-  int band;              // token tiles that are taken together: see `locate`
-  int stream_k_tiles;    // 0 without stream-K
+  int tile_tokens;     // that a tile loads, which may be fewer than it multiplies: TMA is slow to fill a box with zeros
+  int band;            // token tiles that are taken together: see `locate`
+  int stream_k_tiles;  // 0 without stream-K
   int stream_k_stages;   // of a block's run,
   int stream_k_longer;   // but so many first blocks have one more
   int wait_for_offsets;  // the previous kernel may have written them

@@ -24,7 +24,7 @@ struct Pipeline {
     }
   }
 
-  // [K block][token][64], with the 128-byte swizzle: 16-byte chunk c of row r lies at c ^ (r % 8).
+  // [X_BLOCKS][token][128 bytes], with the 128-byte swizzle: 16-byte chunk c of row r lies at c ^ (r % 8).
   __device__ char* x() const { return shared_memory() + stage * T::X_BYTES; }
   // [row tile][K block][words], but BF16 lies like the activations.
   __device__ char* codes() const { return shared_memory() + T::CODES_AT + stage * T::CODE_BYTES; }
@@ -66,8 +66,8 @@ struct Pipeline {
 template <class T>
 struct Packed {
   using Format = typename T::Format;
-  struct alignas(Format::SCALE_WORDS ? 4 * Format::SCALE_WORDS : 4) Scales {
-    uint32_t words[Format::SCALE_WORDS ? Format::SCALE_WORDS : 1];
+  struct alignas(Format::LANE_WORDS ? 4 * Format::LANE_WORDS : 4) Scales {
+    uint32_t words[Format::LANE_WORDS ? Format::LANE_WORDS : 1];
   };
 
   uint32_t codes[T::CODE_WORDS];
@@ -83,7 +83,8 @@ struct Packed {
     }
     if constexpr (Format::SCALE_WORDS > 0) {
       const int record = row_tile * T::RECORDS + k_block / Format::RECORD_K_BLOCKS;
-      scales = reinterpret_cast<const Scales*>(pipeline.scales())[record * 8 + T::lane() / 4];
+      const int word = (record * 8 + T::lane() / 4) * Format::SCALE_WORDS + Format::first_word(T::lane() % 4);
+      scales = *reinterpret_cast<const Scales*>(pipeline.scales() + 4 * word);
     }
   }
 

@@ -41,7 +41,7 @@ struct Producer {
       if constexpr (T::PACED) pace();
       pipeline.reserve(WEIGHT, T::CODE_BYTES + T::SCALE_BYTES);
       if constexpr (T::DENSE)
-        for_bf16_boxes(p.codes, pipeline.codes(), T::ROWS, row, k_block, copy);
+        for_boxes(p.codes, pipeline.codes(), T::ROWS, row, k_block, copy);
       else
         copy(p.codes, pipeline.codes(), 0, k_block, row / 16);
       if constexpr (T::SCALE_BYTES > 0)
@@ -60,8 +60,8 @@ struct Producer {
     // Each block of a pair loads half of the tokens, for both.
     const int skipped = T::PAIR > 1 ? __clusterRelativeBlockRank() * (T::TOKENS / T::PAIR) : 0;
     for (int k_block = work.first_k_block; k_block < work.end_k_block; k_block += T::K_BLOCKS, pipeline.advance()) {
-      pipeline.reserve(X, T::X_BYTES);
-      for_bf16_boxes(p.x, pipeline.x() + skipped * K_BLOCK_BYTES, T::TOKENS, work.first_token + skipped, k_block, copy);
+      pipeline.reserve(X, T::X_BLOCKS * p.tile_tokens * K_BLOCK_BYTES);
+      for_boxes(p.x, pipeline.x() + skipped * K_BLOCK_BYTES, p.tile_tokens, work.first_token + skipped, k_block, copy);
     }
   }
 
@@ -81,12 +81,13 @@ struct Producer {
     ++loads;
   }
 
-  // Copies a stage of a BF16 operand, as one box or as one for each K block: see `tensor_map.py`.
+  // Copies a stage of a swizzled operand, as one box or as one for each 128 bytes of a row: see `tensor_map.py`.
   template <class Copy>
-  __device__ void for_bf16_boxes(const TensorMap& map, char* to, int rows, int row, int k_block, Copy copy) const {
-    if (!p.box_per_k_block) return copy(map, to, 0, row, k_block);
+  __device__ void for_boxes(const TensorMap& map, char* to, int rows, int row, int k_block, Copy copy) const {
+    const int first = T::FP8 ? k_block / 2 : k_block;
+    if (!p.box_per_k_block) return copy(map, to, 0, row, first);
 #pragma unroll 1
-    for (int i = 0; i < T::K_BLOCKS; ++i) copy(map, to + i * rows * K_BLOCK_BYTES, 64 * (k_block + i), row, 0);
+    for (int i = 0; i < T::X_BLOCKS; ++i) copy(map, to + i * rows * K_BLOCK_BYTES, 64 * (first + i), row, 0);
   }
 };
 

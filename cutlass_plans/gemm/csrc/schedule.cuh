@@ -22,7 +22,7 @@ __device__ Work locate(const Params& p, uint32_t index) {
   const uint32_t width = min(p.band, p.token_tiles - band_start);
   const int token_tile = band_start + within % width, row_unit = within / width, rank = __clusterRelativeBlockRank();
 
-  Work work{token_tile * T::TOKENS, min(p.tokens - token_tile * T::TOKENS, T::TOKENS)};
+  Work work{token_tile * p.tile_tokens, min(p.tokens - token_tile * p.tile_tokens, p.tile_tokens)};
   if (p.offsets) ExpertTable<T>::find(p, token_tile, work.expert, work.first_token, work.tokens);
   work.first_row = (T::PAIR > 1 ? row_unit * T::PAIR + rank : row_unit) * T::ROWS;
   work.first_k_block = T::PERSISTENT ? 0 : rank * p.split_k_blocks;

@@ -9,7 +9,7 @@
 #include <cutlass/numeric_types.h>
 #include <type_traits>
 
-#include "formats.cuh"
+#include "formats_fp8.cuh"
 
 namespace mirgemm {
 
@@ -21,7 +21,8 @@ template <class Config>
 struct Tile : Config {
   using Format = typename Config::Format;
   using Instruction = typename Config::Instruction;
-  static constexpr bool DENSE = std::is_same_v<typename Config::ElementWeight, typename Instruction::ElementA>;
+  static constexpr bool DENSE = std::is_same_v<typename Config::ElementWeight, cutlass::bfloat16_t>;
+  static constexpr bool FP8 = std::is_same_v<typename Instruction::ElementB, cutlass::float_e4m3_t>;
   // A lane's share of 16 rows by one K block of the weight.
   static constexpr int CODE_WORDS = cutlass::sizeof_bits<typename Config::ElementWeight>::value;
 
@@ -32,7 +33,8 @@ struct Tile : Config {
 
   static constexpr int RECORDS = (Config::K_BLOCKS + Format::RECORD_K_BLOCKS - 1) / Format::RECORD_K_BLOCKS;
   static constexpr int RECORD_WORDS = 8 * Format::SCALE_WORDS;
-  static constexpr int X_BYTES = Config::K_BLOCKS * Config::TOKENS * K_BLOCK_BYTES;
+  static constexpr int X_BLOCKS = Config::K_BLOCKS / (FP8 ? 2 : 1);  // a token's swizzled rows, in one stage
+  static constexpr int X_BYTES = X_BLOCKS * Config::TOKENS * K_BLOCK_BYTES;
   static constexpr int CODE_BYTES = ROW_TILES * Config::K_BLOCKS * CODE_WORDS * 128;
   static constexpr int SCALE_BYTES = ROW_TILES * RECORDS * RECORD_WORDS * 4;
   static constexpr int SCALE_PITCH = (SCALE_BYTES + 127) / 128 * 128;
@@ -45,8 +47,9 @@ struct Tile : Config {
   // Shared memory: the stages' activations, codes and scales, then the epilogue's own, then the barriers.
   static constexpr int CODES_AT = Config::STAGES * X_BYTES, SCALES_AT = CODES_AT + Config::STAGES * CODE_BYTES;
   static constexpr int PIPELINE_BYTES = (SCALES_AT + Config::STAGES * SCALE_PITCH + 1023) / 1024 * 1024;
-  static constexpr int EPILOGUE_BYTES = Config::BUFFERS ? WARPS / 4 * Config::BUFFERS * STAGED_TOKENS * 128
-                                                        : ROWS * 8 + Config::PERSISTENT * PARTIAL_BYTES;
+  static constexpr int STAGING_BYTES = Config::BUFFERS ? WARPS / 4 * Config::BUFFERS * STAGED_TOKENS * 128
+                                                       : ROWS * 8 + Config::PERSISTENT * PARTIAL_BYTES;
+  static constexpr int EPILOGUE_BYTES = STAGING_BYTES + FP8 * (Config::BUFFERS ? WARPS / 4 : 1) * Config::TOKENS * 4;
   static constexpr int FULLS = Config::PACED ? PRODUCERS : 1;  // barriers that tell when a stage is full
   static constexpr int SHARED_BYTES = PIPELINE_BYTES + EPILOGUE_BYTES + Config::STAGES * (FULLS + 1) * 8;
 
@@ -60,6 +63,7 @@ struct Tile : Config {
 // A consumer warp takes every ROW_WARPS-th tile of 16 rows, and every K_GROUPS-th K block.
 template <class T>
 struct Role {
+  int tile_tokens;  // as in `Params`
   int row_warp = T::warp() % T::ROW_WARPS;
   int k_group = T::K_GROUPS == 1 ? 0 : T::warp() / T::ROW_WARPS;
 
