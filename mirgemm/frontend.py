@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from mirgemm.answer import Answer
 from mirgemm.engine.request import Request
 from mirgemm.model.checkpoint import Checkpoint, CheckpointError
@@ -105,11 +107,12 @@ class Frontend:
         try:
             if isinstance(given, bytes | Mapping) or (given and isinstance(given[0], bool)):
                 raise TypeError
-            tokens = array("q", list(given)).tolist()
+            tokens = array("q", list(given))
         except (TypeError, OverflowError):
             raise ValueError(f"{subject} must be {expected}, not {reprlib.repr(given)}.") from None
-        self._check_range(tokens, subject)
-        return tokens
+        if tokens:  # NumPy takes a long prompt's extremes many times faster than Python does
+            self._check_range((int(np.min(tokens)), int(np.max(tokens))), subject)
+        return tokens.tolist()
 
     def _check_range(self, tokens: Collection[int], subject: str) -> None:
         for token in min(tokens, default=0), max(tokens, default=0):
@@ -127,8 +130,8 @@ class Frontend:
         has_rules = _grammar_of(params) or (turn.tools and (turn.tools.required or turn.tools.strict))
         is_constrained = has_rules or params.thinking_token_budget is not None
         # In a chat, the first end-of-turn token ends the system message.
-        turn_ends = (place for place, token in enumerate(tokens) if token in self.eos_ids)
-        shared = params.prompt_logprobs_start - 1 if params.prompt_logprobs_start else next(turn_ends, 0) * turn.is_chat
+        turn_ends = (place for place, token in enumerate(tokens if turn.is_chat else ()) if token in self.eos_ids)
+        shared = params.prompt_logprobs_start - 1 if params.prompt_logprobs_start else next(turn_ends, 0)
         request = Request(
             tokens,
             new_tokens=room if params.max_tokens is None else min(params.max_tokens, room),
