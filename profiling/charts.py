@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from mirgemm.profiling.results import CUBLAS, HUMMING, OURS, OURS_APART, Machine, Product, Results, Timeline
+from mirgemm.profiling.results import CUBLAS, CUBLAS_FP8, HUMMING, OURS, OURS_APART, Machine, Product, Results, Timeline
 from mirgemm.profiling.tables import grouped, short, speedups
 from mirgemm.profiling.timeline import Charge, repeated_block
 
@@ -18,6 +18,7 @@ WIDTH = 10.5  # inches
 LIMIT: dict[str, Any] = {"color": "#999", "linestyle": ":"}
 STYLES: dict[str, dict[str, Any]] = {
     CUBLAS: {"color": "#555", "marker": "s"},
+    CUBLAS_FP8: {"color": "#555", "marker": "D"},
     HUMMING: {"color": "#e08214", "marker": "^"},
     OURS_APART: {"color": "#92b8dc", "marker": "."},
     OURS: {"color": "#1766ad", "marker": "o"},
@@ -33,7 +34,7 @@ def time_against_tokens(products: Sequence[Product], machine: Machine) -> Figure
     for index, (shape, of_shape) in enumerate(shapes.items(), 1):
         axes = figure.add_subplot(rows, columns, index, title=shape, xlabel="tokens", ylabel="microseconds")
         tokens = [product.tokens for product in of_shape]
-        limits = [machine.least_seconds(product.nbytes, product.flops) * 1e6 for product in of_shape]
+        limits = [product.on(machine).least_seconds(product.nbytes, product.flops) * 1e6 for product in of_shape]
         axes.plot(tokens, limits, label="limit", **LIMIT)
         for name, style in STYLES.items():
             if points := [(product.tokens, product.us[name]) for product in of_shape if name in product.us]:
@@ -49,6 +50,7 @@ def roofline(products: Sequence[Product], machine: Machine) -> Figure:
     """cuBLAS is left out of a quantized format's: it reads other bytes."""
     figure = Figure(figsize=(WIDTH, 4.2), layout="constrained")
     axes = figure.add_subplot(xlabel="operations a byte", ylabel="TFLOP/s")
+    machine = products[0].on(machine)
     ridge = machine.flops_per_second / machine.bytes_per_second
     intensities = [product.flops / product.nbytes for product in products]
     roof = [min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2]

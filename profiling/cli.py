@@ -101,8 +101,10 @@ def _parser() -> argparse.ArgumentParser:
     add = gemm.add_argument
     add("shapes", nargs="*", type=_parsed(parse_shapes), default=[LLAMA_SHAPES], metavar="NxK",
         help=f"or a model, for its projections: {', '.join(DENSE)} (default: llama-3.1-8b)")  # fmt: skip
-    add("--formats", nargs="+", type=str.lower, choices=GEMM_FORMATS, default=["nvfp4", "bf16"],
+    add("--formats", nargs="+", type=str.lower, choices=GEMM_FORMATS,
         help="default: nvfp4 bf16")  # fmt: skip
+    add("--activations", type=str.lower, choices=["bf16", "fp8"], default="bf16",
+        help="fp8 times FP8 inputs, ours and the peers'; the default formats are then nvfp4 fp8")  # fmt: skip
     _add_tokens(gemm, [1, 16, 64, 256, 1024, 4096])
     add("--peers", nargs="*", type=str.lower, choices=PEERS, default=PEERS, help="default: both; no names for none")
     add("--tiles", nargs="?", type=_at_least(1), const=float("inf"), default=0, metavar="FACTOR",
@@ -116,6 +118,8 @@ def _parser() -> argparse.ArgumentParser:
     add("timings", type=Path, metavar="TIMINGS.jsonl", help="the file to write")
     add("--within", type=_at_least(1), default=1.25, metavar="FACTOR",
         help="time the tiles that are predicted to take at most FACTOR times the best (default: 1.25)")  # fmt: skip
+    add("--activations", nargs="+", type=str.lower, choices=["bf16", "fp8"], default=["bf16", "fp8"],
+        help="the inputs whose tiles are timed (default: both)")  # fmt: skip
     add("--device", default="cuda", help="cuda or cuda:N")
 
     add = command("fit", "fit selection's cost model to a sweep; needs no GPU", _run_of("gemm.fit")).add_argument

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -13,6 +13,8 @@ from mirgemm.profiling.timeline import Charge
 VERSION = 1  # a field that is added later needs a default, so that older files still open
 
 OURS, OURS_APART, CUBLAS, HUMMING = "mirgemm", "mirgemm, no overlap", "cuBLAS BF16", "Humming"
+CUBLAS_FP8 = "cuBLAS FP8"
+BY_FP8 = " x fp8"  # ends the format of a GEMM with FP8 inputs
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Product:
     us: dict[str, float]  # by contestant; one whose result was wrong is left out
     tile: str | None = None
     tiles: list[Tile] = field(default_factory=list)
+
+    def on(self, machine: Machine) -> Machine:
+        """The machine's rates for this GEMM. FP8 tensor cores are twice as fast."""
+        return replace(machine, flops_per_second=machine.flops_per_second * (2 if self.format.endswith(BY_FP8) else 1))
 
 
 @dataclass(frozen=True)

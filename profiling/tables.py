@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from mirgemm.profiling.results import (
     CUBLAS,
+    CUBLAS_FP8,
     HUMMING,
     OURS,
     OURS_APART,
@@ -79,14 +80,14 @@ def all_tables(results: Results) -> Iterator[Table]:
 
 def product_tables(products: Sequence[Product], machine: Machine) -> Iterator[Table]:
     """Of one format."""
-    format = products[0].format
+    format, machine = products[0].format, products[0].on(machine)
     by_tokens = grouped(products, lambda product: product.tokens)
     columns = [f"{tokens:,}" for tokens in by_tokens]
 
     rows = []
     for shape, of_shape in grouped(products, lambda product: product.shape).items():
         times = {p.tokens: p.us | {"limit": machine.least_seconds(p.nbytes, p.flops) * 1e6} for p in of_shape}
-        for name in (CUBLAS, HUMMING, OURS, OURS_APART, "limit"):
+        for name in (CUBLAS, CUBLAS_FP8, HUMMING, OURS, OURS_APART, "limit"):
             cells = [times.get(tokens, {}).get(name) for tokens in by_tokens]
             if any(cells):
                 rows.append([shape, name, *(f"{us:.1f}" if us else "-" for us in cells)])
@@ -94,7 +95,7 @@ def product_tables(products: Sequence[Product], machine: Machine) -> Iterator[Ta
     yield Table(f"{format}: microseconds by token count", ["shape", "kernel", *columns], rows, labels=2)
 
     rows = []
-    for peer in (HUMMING, CUBLAS):
+    for peer in (HUMMING, CUBLAS, CUBLAS_FP8):
         for ours, label, combine in (
             (OURS, "geometric mean", geometric_mean),
             (OURS_APART, "the same, no overlap", geometric_mean),

@@ -1,4 +1,4 @@
-"""The libraries that plans are timed against: cuBLAS in BF16, and Humming in the 4-bit formats."""
+"""The libraries that plans are timed against: cuBLAS in BF16 and FP8, and Humming in the 4-bit formats."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -36,6 +36,26 @@ class Cublas:
         return [partial(torch.mm, x, weight.T, out=out) for weight in self._copies]
 
 
+class CublasFp8:
+    """With one scale for the weight and one for the input, which is quantized beforehand."""
+
+    tolerance: ClassVar[float] = 0.05  # each of the two roundings to FP8 costs 0.027
+
+    def __init__(self, dense: Tensor) -> None:
+        codes, self._scale = _in_fp8(dense)
+        self._copies = [codes.clone() for _ in range(copies_to_miss_l2(codes.nbytes, dense.device))]
+
+    def calls(self, x: Tensor, out: Tensor) -> list[Call]:
+        codes, scale = _in_fp8(x)
+        multiply = partial(torch._scaled_mm, out_dtype=out.dtype, out=out)
+        return [partial(multiply, codes, weight.T, scale, self._scale) for weight in self._copies]
+
+
+def _in_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    scale = matrix.abs().amax().float() / torch.finfo(torch.float8_e4m3fn).max
+    return (matrix.float() / scale).to(torch.float8_e4m3fn), scale
+
+
 class Humming:
     """Left alone, Humming compiles some thirty kernels a layer. This compiles its choice for each token count."""
 
@@ -48,17 +68,19 @@ class Humming:
         "int4-sym": {"dtype": "uint4"},
     }
 
-    def __init__(self, dense: Tensor, format: str) -> None:
-        self._dense, self._format = dense, format
+    def __init__(self, dense: Tensor, format: str, activations: str = "bf16") -> None:
+        """It has no NVFP4 with FP8 inputs, so MXFP4 stands in."""
+        self._dense, self._fp8 = dense, activations == "fp8"
+        self._format = "mxfp4" if self._fp8 and format == "nvfp4" else format
 
     @staticmethod
     def is_installed() -> bool:
         return find_spec("humming") is not None
 
     @staticmethod
-    def compile(cases: Iterable[tuple[Shape, str]], token_counts: Sequence[int], device: torch.device) -> None:
+    def compile(cases: Iterable[tuple[Shape, str, str]], token_counts: Sequence[int], device: torch.device) -> None:
         """Fills Humming's cache on all cores. What fails here fails again, in the open, when it is called."""
-        peers = [Humming(random_matrix(shape, device), format) for shape, format in cases]
+        peers = [Humming(random_matrix(shape, device), *formats) for shape, *formats in cases]
         with ThreadPoolExecutor(initializer=partial(torch.cuda.set_device, device)) as pool:
             for peer in peers:
                 with suppress(Exception):
@@ -84,6 +106,7 @@ class Humming:
                 n,
                 k,
                 weight_config=self.SCHEMES[self._format] | {"group_size": group_size},
+                input_config={"dtype": "float8e4m3"} if self._fp8 else None,
                 pad_n_to_multiple=256,
                 pad_k_to_multiple=128,
                 torch_dtype=torch.bfloat16,

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mirgemm.profiling.gemm import products
-from mirgemm.profiling.results import CUBLAS, OURS, Results
+from mirgemm.profiling.results import CUBLAS, CUBLAS_FP8, OURS, Results
 
 
 def test_every_format_is_timed_beside_the_peer(profile, device, tmp_path):
@@ -22,6 +22,14 @@ def test_every_format_is_timed_beside_the_peer(profile, device, tmp_path):
     assert json.loads(results.to_json()) == json.loads(file.read_text())
 
 
+def test_fp8_inputs_are_timed_beside_the_peers_own(profile, device, tmp_path):
+    options = "--tokens", 1, 32, "--peers", "cublas", "--repeats", 1, "--device", device, "--json", tmp_path / "a.json"
+    assert profile("gemm", "64x128", "--activations", "FP8", *options)[0] == 0
+    timed = Results.read(tmp_path / "a.json").products
+    assert [product.format for product in timed] == ["nvfp4 x fp8"] * 2 + ["fp8 x fp8"] * 2
+    assert all(product.us[OURS] > 0 and product.us[CUBLAS_FP8] > 0 for product in timed)
+
+
 def test_a_wrong_result_gets_no_time(profile, monkeypatch, tmp_path):
     monkeypatch.setattr(products, "matmul", lambda x, weight, out, deterministic: out.zero_())
     status, _, errors = profile("gemm", "16x64", "--tokens", 2, "--device", "cpu", "--json", tmp_path / "a.json")
@@ -33,6 +41,7 @@ def test_a_wrong_result_gets_no_time(profile, monkeypatch, tmp_path):
     "arguments, cause",
     [
         (["0x64"], "expected NxK"),
+        (["16x64", "--activations", "fp8", "--formats", "bf16"], "for quantized formats"),
         (["16x40"], "16x40"),
         (["16x64", "--tokens", "0"], "--tokens"),
         (["16x64", "--json", "/no/such/folder/a.json"], "a folder that exists"),
