@@ -95,7 +95,7 @@ def speedup_chart(results: Results) -> Figure:
     axes.set_title(f"One GEMM on {results.machine.device}: the geometric mean over the shapes")
     axes.axhline(1, **LIMIT)
     for format, products in grouped(results.products, lambda product: product.format).items():
-        peer = HUMMING if any(HUMMING in product.us for product in products) else CUBLAS
+        peer = next((name for name in (HUMMING, CUBLAS_FP8) if any(name in p.us for p in products)), CUBLAS)
         columns = sorted(grouped(products, lambda product: product.tokens).items())
         if points := [(tokens, geometric_mean(each)) for tokens, column in columns if (each := speedups(column, peer))]:
             axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=f"{format} against {peer}")
