@@ -104,7 +104,7 @@ class Driver:
             reserve = speculation.reserve if speculation else Reserve()
             capacity = size_capacity(limits, decoder.description, groups, self.weight_bytes, self.device, reserve)
             with explaining_memory(self.device, "the KV cache", "Lower kv_cache_tokens or gpu_memory_utilization."):
-                worker = Worker(decoder, capacity, not enforce_eager, processed, drafter)
+                worker = Worker(decoder, capacity, not enforce_eager, processed, drafter, bool(speculation))
 
         launching = partial(_launching, self.device, binaries)
         self._engine = Engine(partial(Core, worker, capacity, enable_prefix_caching, launching, speculation))

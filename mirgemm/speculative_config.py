@@ -54,7 +54,10 @@ class SpeculativeConfig:
                 raise ValueError(f"speculative_config has the key {name!r}; expected only {', '.join(names)}.")
         method = str(given.get("method")).strip().lower()
         given["method"] = _OTHER_NAMES.get(method, method) if "method" in given else None
-        return SpeculativeConfig(**{name: given[name] for name in names if name in given})
+        config = SpeculativeConfig(**{name: given[name] for name in names if name in given})
+        if config.synthetic_acceptance_length:
+            _log.warning("With synthetic_acceptance_length, wrong drafts are kept: the output is good for timing only.")
+        return config
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -71,8 +74,6 @@ class SpeculativeConfig:
             raise self._refusal("prompt_lookup_min", f"at most prompt_lookup_max, {self.prompt_lookup_max}")
         if not isinstance(self.adaptive, bool):
             raise self._refusal("adaptive", "True or False")
-        if self.synthetic_acceptance_length:
-            _log.warning("With synthetic_acceptance_length, wrong drafts are kept: the output is good for timing only.")
 
     @property
     def lookup_sizes(self) -> range:

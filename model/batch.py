@@ -1,7 +1,7 @@
 """What one forward pass works on: sequences packed end to end, and where their caches lie."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -29,8 +29,8 @@ class Batch:
     the page `table[0]`, unless it starts at position 0 and so from zeros, and after its last row writes `table[1]`.
     The two may be the same. No sequence reads a page that another writes in the same pass.
 
-    In a batch that `verifies`, no sequence decodes and each has a few rows, of which the last may be drafts. For a
-    group of states, `table[2]` is the number of those, and the state that is written is the one before them.
+    In a batch that `verifies`, no sequence decodes and each has a few rows, of which all but the first are drafts.
+    A sequence with drafts writes no state: see `journal.py`.
     """
 
     tokens: Tensor  # [rows]
@@ -41,6 +41,7 @@ class Batch:
     slots: Sequence[Tensor]  # for each page group, [rows]: page * PAGE_TOKENS + position % PAGE_TOKENS; not for states
     decodes: int = 0
     verifies: bool = False
+    journals: Mapping[int, Tensor] = field(default_factory=dict)  # if it verifies, for each layer with a state
 
     @property
     def is_decode(self) -> bool:

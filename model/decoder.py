@@ -60,7 +60,7 @@ class Decoder:
         hidden = embed(self.embedding, batch.tokens, self.description.embedding_scale, out)
         per_layer = self.per_layer_table(batch.tokens, hidden) if self.per_layer_table else None
         for index, layer in enumerate(self.layers):
-            context = Context.of(batch, layer.page_group, cache[layer.page_group][layer.place])
+            context = Context.of(batch, layer.page_group, cache[layer.page_group][layer.place], index)
             with span("layer", index, "attention"):
                 hidden = layer.attention(hidden, context)
             with span("layer", index, "feed-forward"):

@@ -155,7 +155,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--drafter", metavar="MODEL", help="for dflash (default: one of 5 layers, with random weights)")
     add("--quantization", type=str.lower, metavar="FORMAT", help="of the drafter")
     add("--drafts", type=positive_integer, default=7, metavar="N", help="in a round (default: 7)")
-    add("--accepted", nargs="+", type=positive_integer, metavar="N", help="tokens that a round gives (default: each)")
+    add("--accepted", nargs="+", type=positive_integer, metavar="N", help="tokens a round (default: 1 and all)")
     add("--batches", nargs="+", type=positive_integer, default=[1, 8, 64], metavar="N", help="default: 1 8 64")
     add("--prompt", type=positive_integer, default=512, metavar="N", help="its tokens (default: 512)")
     add("--steps", type=positive_integer, default=32, metavar="N", help="that are timed (default: 32)")

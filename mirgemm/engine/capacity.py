@@ -61,6 +61,7 @@ class Reserve(NamedTuple):
 
     drafts: int = 0  # of one sequence
     features: int = 0  # BF16 values of each row, for a drafter
+    journal: int = 0  # bytes of each row of a round, for recurrent states
 
 
 _NO_RESERVE = Reserve()
@@ -117,9 +118,9 @@ def _fit_capacity(
     layout, context = Layout(groups), int(limits.max_model_len or description.max_positions)
     sequences = int(min(limits.max_num_seqs, limits.max_num_batched_tokens))
     rows = int(min(limits.max_num_batched_tokens, sequences * context))
-    # Beside its drafts, a sequence with a state brings again those that were kept in the round before.
-    draws = max(sequences, min(sequences * (1 + 2 * reserve.drafts), rows, _MOST_VERIFIED_ROWS))
+    draws = max(sequences, min(sequences * (1 + reserve.drafts), rows, _MOST_VERIFIED_ROWS))
     working = _working_bytes(description, draws, rows) + rows * reserve.features * torch.bfloat16.itemsize
+    working += draws * reserve.journal
     budget = _CPU_CACHE_BYTES if spare_bytes is None else spare_bytes - working
     affordable = max(budget, 0) // layout.slab_bytes
 

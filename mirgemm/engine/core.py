@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from time import perf_counter, sleep
+from typing import NamedTuple
 
 from mirgemm.engine.capacity import Capacity
 from mirgemm.engine.generation import Generation
@@ -20,6 +21,13 @@ from mirgemm.engine.speculation.speculator import Speculator
 from mirgemm.engine.step import Logprobs, Outputs, Step
 from mirgemm.engine.worker import Worker
 from mirgemm.stats import Stats
+
+
+class _InFlight(NamedTuple):
+    step: Step
+    outputs: Outputs
+    recipients: Recipients
+    guesses: list[Guess]  # if it is a round
 
 
 class Core:
@@ -39,9 +47,9 @@ class Core:
         self.worker, self._launching = worker, launching
         arena = Arena(capacity.layout, capacity.slabs, capacity.page_limit)
         self.scheduler: Scheduler[Generation] = Scheduler(arena, capacity.sequences, capacity.rows, prefix_caching)
-        self._speculator = speculation and Speculator(speculation, self.scheduler, worker.shapes)
+        self.speculator = speculation and Speculator(speculation, self.scheduler, worker.shapes)
         self._requests: dict[Request, list[Generation]] = {}  # those with a sample that has not finished
-        self._in_flight: tuple[Outputs, Recipients] | None = None
+        self._in_flight: _InFlight | None = None
         self._outbox: defaultdict[Receiver, list[Update]] = defaultdict(list)
         self._steps = self._computed_tokens = self._generated_tokens = 0
         self._host_seconds = self._waited_seconds = 0.0
@@ -53,7 +61,7 @@ class Core:
     @property
     def stats(self) -> Stats:
         """Any thread may read it."""
-        scheduler, speculator = self.scheduler, self._speculator
+        scheduler, speculator = self.scheduler, self.speculator
         return Stats(
             steps=self._steps,
             prompt_tokens=scheduler.prompt_tokens,
@@ -93,8 +101,8 @@ class Core:
             self.send()
             self._commit()
             return self.send()
-        if self._speculator:
-            step, recipients, guesses = self._speculator.pack(chunks)
+        if self.speculator:
+            step, recipients, guesses = self.speculator.pack(chunks, self._in_flight.guesses if self._in_flight else ())
         else:
             (step, recipients), guesses = pack_step(chunks, self.scheduler.arena, self.worker.shapes), []
         failure = self._attempt(lambda: self.worker.run(step))
@@ -103,14 +111,17 @@ class Core:
         self._commit()
 
         def sample() -> None:
-            if guesses:
-                return self._verify(step, guesses)
             draws = pack_draws(recipients.draws, self.worker.vocab_size) if recipients.draws else None
-            self._in_flight = self.worker.sample(step, draws), recipients
+            draws = pack_round_draws(guesses, self.worker.vocab_size) if guesses else draws
+            self._in_flight = _InFlight(step, self.worker.sample(step, draws), recipients, guesses)
+            if any(guess.drafts and guess.generation.edits_logits for guess in guesses):
+                self._commit()  # such a round's draws are not final without the host
+            self.worker.conclude(step)
 
         if failure := failure or self._attempt(sample):
             for generation in self.scheduler.running:
                 self._fail(generation, failure)
+            self._in_flight = None
             return self.scheduler.clear()
         self._steps += 1
         self._computed_tokens += len(step.draw_rows) if guesses else sum([chunk.end - chunk.start for chunk in chunks])
@@ -145,8 +156,10 @@ class Core:
         """Waits for the step in flight."""
         if not self._in_flight:
             return
-        (outputs, recipients), self._in_flight = self._in_flight, None
+        (step, outputs, recipients, guesses), self._in_flight = self._in_flight, None
         self._wait(outputs)
+        if guesses:
+            return self._commit_round(step, outputs, guesses)
         for generation, slices in zip(recipients.readouts, outputs.prompt_logprobs, strict=True):
             for row in (row for logprobs in slices for row in _rows(logprobs)):
                 _add_scores(generation.prompt_scores, generation.params.prompt_logprobs, *row)
@@ -159,27 +172,31 @@ class Core:
                 generation.finish("length")
                 self._report(generation)
 
-    def _verify(self, step: Step, guesses: list[Guess]) -> None:
-        """Samples and commits a round: each sequence takes its draws for as long as they equal its drafts.
+    def _commit_round(self, step: Step, outputs: Outputs, guesses: list[Guess]) -> None:
+        """Each sequence takes the draws of its first row and of its kept drafts.
 
         Edits of the logits depend on the tokens before, so a sequence that has any draws each later position again.
         """
-        speculator, worker = self._speculator, self.worker
-        assert speculator
-        outputs = self._wait(worker.sample(step, pack_round_draws(guesses, worker.vocab_size)))
-        drawn, drafted, edited = _Drawn(outputs), [] if outputs.drafts is None else outputs.drafts.tolist(), []
-        for guess in guesses:
-            generation = guess.generation
-            while self._accept(generation, drawn, guess.next_row) and speculator.keeps(guess, drafted):
-                if generation.edits_logits:
-                    edited.append(guess)
+        drawn, edited = _Drawn(outputs), []
+
+        def goes_on(index: int, draw: int) -> bool:
+            guess = guesses[index]
+            keeps = self._accept(guess.generation, drawn, draw) and guess.taken < drawn.kept[index]
+            guess.taken += keeps
+            return keeps
+
+        for index, guess in enumerate(guesses):
+            while goes_on(index, guess.next_row):
+                if guess.generation.edits_logits:
+                    edited.append(index)
                     break
         while edited:
-            draws = pack_draws([guess.generation for guess in edited], worker.vocab_size)
-            drawn = _Drawn(self._wait(worker.sample_again([guess.next_row for guess in edited], draws)))
-            going = [guess for draw, guess in enumerate(edited) if self._accept(guess.generation, drawn, draw)]
-            edited = [guess for guess in going if speculator.keeps(guess, drafted)]
-        speculator.settle(guesses)
+            draws = pack_draws([guesses[index].generation for index in edited], self.worker.vocab_size)
+            rows = [guesses[index].next_row for index in edited]
+            drawn = _Drawn(self._wait(self.worker.sample_again(step, rows, draws)))
+            edited = [index for draw, index in enumerate(edited) if goes_on(index, draw)]
+        assert self.speculator
+        self.speculator.settle(guesses, drawn.kept)
         for guess in guesses:
             if guess.generation.request.incremental and not guess.generation.finished:
                 self._report(guess.generation)
@@ -224,6 +241,7 @@ class _Drawn:
 
     def __init__(self, outputs: Outputs) -> None:
         self.tokens: list[int] = [] if outputs.tokens is None else outputs.tokens.tolist()
+        self.kept: list[int] = [] if outputs.kept is None else outputs.kept.tolist()
         self.scores, self.errors = list(_rows(outputs.logprobs)) if outputs.logprobs else [], dict(outputs.errors)
         outputs.errors.clear()  # the worker keeps its last outputs, and an error's traceback would keep the LLM alive
 

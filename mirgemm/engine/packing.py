@@ -1,7 +1,7 @@
 """From the scheduler's chunks to the arrays of a step."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -24,7 +24,10 @@ class Recipients(NamedTuple):
     ending: list[Generation]  # those that ask for no new token, and whose prompts end in the step
 
 
-def pack_step(chunks: list[Chunk[Generation]], arena: Arena, shapes: Shapes) -> tuple[Step, Recipients]:
+def pack_step(
+    chunks: list[Chunk[Generation]], arena: Arena, shapes: Shapes, unsettled: Collection[Generation] = ()
+) -> tuple[Step, Recipients]:
+    """`unsettled` are the sequences of the step in flight, if that is a round."""
     decoding, others = split_chunks(chunks)
     recipients = Recipients([chunk.sequence for chunk in decoding], [], [])
     draw_rows, readouts, row = list(range(len(decoding))), [], len(decoding)
@@ -39,9 +42,10 @@ def pack_step(chunks: list[Chunk[Generation]], arena: Arena, shapes: Shapes) -> 
             recipients.ending.extend([generation, *generation.forks])
 
     shape, graphed = shapes.choose(row, len(decoding), len(others))
-    message, longest = pack_message(decoding, others, tokens_of(decoding + others), shape, arena)
+    message, longest = pack_message(decoding, others, tokens_of(decoding + others), shape, arena, unsettled)
     copies, arena.copies = arena.copies, []
-    return Step(shape, graphed, message, longest, copies, readouts, np.array(draw_rows, np.int32)), recipients
+    step = Step(shape, graphed, message, longest, copies, readouts, np.array(draw_rows, np.int32), bool(unsettled))
+    return step, recipients
 
 
 def split_chunks(chunks: Sequence[Chunk[Generation]]) -> tuple[list[Chunk[Generation]], list[Chunk[Generation]]]:
@@ -73,9 +77,9 @@ def pack_message(
     tokens: "array[int]",
     shape: Shape,
     arena: Arena,
-    drafts: Sequence[int] = (),
+    unsettled: Collection[Generation],
 ) -> tuple[np.ndarray, int]:
-    """`Step.message` and `Step.longest`. `drafts` says how many of each chunk's last rows are drafts."""
+    """`Step.message` and `Step.longest`."""
     chunks, spare_rows = decoding + others, shape.rows - len(tokens)
     tokens = tokens + array("i", [0]) * spare_rows
     gap, tail = [0] * (shape.decodes - len(decoding)), [0] * (shape.sequences - shape.decodes - len(others))
@@ -90,8 +94,6 @@ def pack_message(
     for group, pool in enumerate(arena.pools):
         tables = [chunk.sequence.tables[group] for chunk in chunks]
         own = [table.pages[:1] + table.pages[-1:] if pool.is_state else table.pages for table in tables]
-        if drafts and pool.is_state:
-            own = [states + array("i", [count]) for states, count in zip(own, drafts, strict=True)]
         firsts += padded([table.first for table in tables])
         sizes += padded(list(map(len, own)))
         pages += own
@@ -101,6 +103,8 @@ def pack_message(
     message.extend(accumulate(sizes, initial=len(message) + len(sizes) + 1 + len(tokens)))
     message += tokens
     message.frombytes(b"".join(pages))
+    if unsettled:
+        message.extend(padded([each.drawn_at + 1 if each in unsettled else 0 for each, *_ in chunks]))
     return np.frombuffer(message, np.int32), max(max(counts), max(sizes))
 
 
@@ -111,7 +115,7 @@ def pack_draws(generations: Sequence[Generation], vocab_size: int) -> Draws:
     return pack_rows(generations, [len(each.tokens) for each in generations], generations, vocab_size)
 
 
-def pack_policies(rows: Sequence[Generation], positions: Sequence[int]) -> np.ndarray:
+def pack_policies(rows: Sequence[Generation], positions: Sequence[int] | int = 0) -> np.ndarray:
     policies = np.frombuffer(bytearray().join([each.policy for each in rows]), POLICY)
     policies["position"] = positions
     return policies

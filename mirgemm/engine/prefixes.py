@@ -69,9 +69,9 @@ class PrefixCache:
         sequence.snapshots = _snapshots(sequence, match) if self._states and self.enabled else []
 
     def next_snapshot(self, sequence: TokenSequence) -> int:
-        """The next position of its answer at which a chunk should end."""
+        """The position of its answer at which a chunk should end, from the end of the latest one on."""
         keeps = self._states and self.enabled
-        return sequence.length + -sequence.length % _ANSWER_INTERVAL if keeps else sequence.final_length
+        return sequence.computed + -sequence.computed % _ANSWER_INTERVAL if keeps else sequence.final_length
 
     def publish(self, sequence: TokenSequence) -> None:
         """Offers what earlier steps computed. Call it before the sequence's next chunk if the last one ended a page."""

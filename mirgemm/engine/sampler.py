@@ -11,22 +11,18 @@ from mirgemm.engine.kernels.blocks import tamed
 from mirgemm.engine.kernels.draw import draw
 from mirgemm.engine.kernels.edits import bias, mask, penalize
 from mirgemm.engine.kernels.filters import cutoffs
-from mirgemm.engine.kernels.policy import needs_cutoff
+from mirgemm.engine.kernels.policy import SCALE_WORD, needs_cutoff
 from mirgemm.engine.kernels.score import score
 from mirgemm.engine.step import Draws, Logprobs, Outputs
 from mirgemm.engine.streams import Streams
 
-_SCALE_WORD = 4  # of a policy
-
 
 class Sampler:
-    def __init__(self, most_draws: int, streams: Streams, processed_logprobs: bool = False) -> None:
+    def __init__(self, streams: Streams, processed_logprobs: bool = False) -> None:
         self._streams, self._processed_logprobs = streams, processed_logprobs
-        # The next step reads its tokens here, before the host has seen them.
-        self.sampled = torch.zeros(most_draws, dtype=torch.int32, device=streams.device)
 
-    def sample(self, logits: Tensor, draws: Draws, outputs: Outputs) -> None:
-        """Draws a token for each row into `outputs`, and may overwrite `logits`."""
+    def sample(self, logits: Tensor, draws: Draws, outputs: Outputs, sampled: Tensor) -> None:
+        """Draws a token for each row into `outputs` and `sampled`, and may overwrite `logits`."""
         upload = self._streams.upload
         edited = draws.processors or draws.bias or draws.mask or draws.penalize
         raw = logits.clone() if edited and draws.score_counts is not None and not self._processed_logprobs else logits
@@ -46,10 +42,10 @@ class Sampler:
         policies = upload(draws.policies.view(np.int32).reshape(len(logits), -1))
         least = cutoffs(logits, policies) if needs_cutoff(draws.policies) else None
         outputs.tokens = self._streams.mailbox(len(logits), dtype=torch.int32)
-        draw(logits, policies, least, self.sampled, outputs.tokens)
+        draw(logits, policies, least, sampled, outputs.tokens)
         if draws.score_counts is not None:
             scored = _as_drawn(logits, policies, least) if self._processed_logprobs else raw
-            outputs.logprobs = self.score(scored, self.sampled, draws.score_counts)
+            outputs.logprobs = self.score(scored, sampled, draws.score_counts)
 
     def score(self, logits: Tensor, chosen: Tensor, counts: np.ndarray) -> Logprobs:
         shape = len(counts), int(counts.max())
@@ -60,7 +56,7 @@ class Sampler:
 
 def _as_drawn(logits: Tensor, policies: Tensor, least: Tensor | None) -> Tensor:
     """The logits of the distribution that `draw` samples. A greedy row keeps a temperature of 1."""
-    logits, scale = tamed(logits), policies[:, _SCALE_WORD, None].view(torch.float32)
+    logits, scale = tamed(logits), policies[:, SCALE_WORD, None].view(torch.float32)
     if least is not None:
         logits.masked_fill_(logits < least[:, None], -math.inf)
     return logits.sub_(logits.amax(1, keepdim=True)).mul_(scale.where(scale > 0, 1))

@@ -57,24 +57,31 @@ class Scheduler(Generic[S]):
         return chunks
 
     def most_drafts(self, chunk: Chunk[S]) -> int:
-        """That may follow a chunk which draws. No round jumps over a position at which a state is to be kept."""
+        """That may follow a chunk which draws, those of the round in flight included.
+
+        They stop short of a position at which a state is to be kept, so that the step which ends there is known.
+        """
         sequence = chunk.sequence
-        return min(sequence.final_length, self._prefixes.next_snapshot(sequence)) - sequence.length
+        return max(min(sequence.final_length, self._prefixes.next_snapshot(sequence)) - sequence.length, 0)
 
     def make_room_for_drafts(self, chunk: Chunk[S], count: int) -> bool:
-        """Returns whether it could. Nobody is preempted for them, and they do not count as computed."""
-        tables, span = chunk.sequence.tables, (chunk.end, chunk.end + count)
-        if not self.arena.fits([0 if table.pool.is_state else table.lacks(*span) for table in tables]):
+        """Returns whether it could. Nobody is preempted for them, and they do not count as computed.
+
+        The next step is scheduled as if none were kept, so the room for its row is made here too.
+        """
+        tables, span = chunk.sequence.tables, (chunk.end, chunk.end + count + 1)
+        lacking = [0 if table.pool.is_state else table.lacks(*span) for table in tables]
+        if any(lacking) and not self.arena.fits(lacking):
             return False
-        for table in tables:
-            if not table.pool.is_state:
+        for table, pages in zip(tables, lacking, strict=True):
+            if pages:
                 table.grow(*span)
         return True
 
     def keep_drafts(self, sequence: S, count: int) -> None:
-        """A state cannot be cut back, so it stopped before the drafts, and the next chunk has the kept ones again."""
+        """By now the next step may have been scheduled, or the sequence preempted."""
         sequence.length += count
-        if not any(table.pool.is_state for table in sequence.tables):
+        if sequence.tables:
             sequence.computed += count
 
     def clear(self) -> None:

@@ -41,7 +41,7 @@ class DraftPass(NamedTuple):
     graphed: bool
     message: np.ndarray
     longest: int
-    policies: np.ndarray
+    policies: np.ndarray  # without their positions, which the GPU knows first
     sequences: int  # without the padding
     sources: np.ndarray | None = None  # the draws of the step before from whose features the sequences go on
 
@@ -57,8 +57,11 @@ class Step:
     copies: Sequence[tuple[int, int, int]]  # (group, source, target): pages to copy first, in this order
     readouts: Sequence[Readout]
     draw_rows: np.ndarray  # int32, the row from whose logits each token is drawn
+    follows_round: bool = False  # one whose kept drafts only the GPU knows: the messages say whose they are
+    round_sequences: int = 0  # if it verifies drafts; without the padding
+    forced: int = 0  # see kernels/accept.py
     passes: Sequence[DraftPass] = ()  # that come first, and draw the drafts among its tokens
-    following: np.ndarray | None = None  # for a drafter that needs it: `message`, with the token after each row
+    following: np.ndarray | None = None  # int32, for a drafter that needs it: the token after each row, or ~ its draw
 
 
 @dataclass(frozen=True)
@@ -89,5 +92,5 @@ class Outputs:
     prompt_logprobs: list[list[Logprobs]] = field(default_factory=list)  # for each readout, in slices
     tokens: Tensor | None = None  # one for each draw
     logprobs: Logprobs | None = None
-    drafts: Tensor | None = None  # those that a drafter drew
+    kept: Tensor | None = None  # of a round: the number of drafts that each sequence keeps
     errors: dict[int, BaseException] = field(default_factory=dict)  # of logits processors, by draw

@@ -1,6 +1,7 @@
 """Runs steps on one device. It owns the decoder, the cache, the graphs and the sampler, and sees no request."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,22 @@ from torch import Tensor
 from cutlass_plans.runtime.tracing import span
 from mirgemm.engine.capacity import Capacity
 from mirgemm.engine.graphs import Graphs
+from mirgemm.engine.kernels.accept import accept
 from mirgemm.engine.kernels.unpack import BatchBuffers, unpack
 from mirgemm.engine.sampler import Sampler
 from mirgemm.engine.shapes import MOST_GRAPHED_ROWS, Shapes
 from mirgemm.engine.speculation.drafting import Drafting
-from mirgemm.engine.step import Draws, Logprobs, Outputs, Readout, Step
+from mirgemm.engine.step import Draws, Logprobs, Outputs, Readout, Shape, Step
 from mirgemm.engine.streams import Streams
 from mirgemm.engine.tables import pages_for
+from mirgemm.model.batch import Batch
 from mirgemm.model.decoder import Decoder
 from mirgemm.model.drafters import Drafter
+from mirgemm.model.journal import advance_states, empty_journals
 
 
 class Worker:
-    """Each step is `run`, then `sample`. Neither waits for the GPU."""
+    """Each step is `run`, `sample` and `conclude`. None of them waits for the GPU."""
 
     def __init__(
         self,
@@ -31,6 +35,7 @@ class Worker:
         use_graphs: bool,
         processed_logprobs: bool = False,
         drafter: Drafter | None = None,
+        speculates: bool = False,
     ) -> None:
         device, description, self._layout = decoder.device, decoder.description, capacity.layout
         self.streams, self.vocab_size, self._decoder = Streams(device), description.vocab_size, decoder
@@ -38,15 +43,18 @@ class Worker:
         self.shapes = Shapes(capacity.sequences, capacity.rows, self._graphs is not None, capacity.draws)
         self._memory = self._layout.allocate(capacity.slabs, device)
         self._cache = self._layout.views(self._memory)
-        self._sampler = Sampler(capacity.draws * (2 if drafter else 1), self.streams, processed_logprobs)
-        # Graphs read and write these three.
+        self._sampler = Sampler(self.streams, processed_logprobs)
+        # The next step reads these two before the host has seen them. Drafts follow the draws, and keep nothing.
+        self._sampled, self._kept = torch.zeros(2, 2 * capacity.draws, dtype=torch.int32, device=device)
+        # Graphs read and write these four.
         sequences, pages = self.shapes.most_padded_sequences, pages_for(capacity.context)
         self._buffers = BatchBuffers.empty(len(self._cache), sequences, capacity.rows, pages, device)
         self._hidden = torch.empty(MOST_GRAPHED_ROWS, description.hidden_size, dtype=torch.bfloat16, device=device)
         self._logits = torch.empty(capacity.draws, self.vocab_size, dtype=torch.float32, device=device)
+        self._journals = empty_journals(description, capacity.draws, device) if speculates else {}
         self._outputs = Outputs()
         self._drafting = drafter and Drafting(
-            drafter, decoder, self._cache, self._buffers, self._sampler.sampled, self._logits, self.streams
+            drafter, decoder, self._cache, self._buffers, self._sampled, self._logits, self.streams
         )
         self.streams.follow_caller()  # whose stream is still writing the weights and the buffers
 
@@ -55,12 +63,13 @@ class Worker:
         shape, decoder, self._outputs = step.shape, self._decoder, Outputs()
         for group, source, target in step.copies:
             self._layout.page(self._memory, group, target).copy_(self._layout.page(self._memory, group, source))
-        if self._drafting and step.passes:
-            self._outputs.drafts = self._drafting.draft(step.passes, self._launch)
-        unpack(self.streams.upload(step.message), self._sampler.sampled, self._buffers, shape.sequences, step.longest)
+        kept = self._kept if step.follows_round else None
+        if self._drafting:
+            self._drafting.draft(step.passes, kept, self._launch)
+        unpack(self.streams.upload(step.message), self._sampled, self._buffers, shape.sequences, step.longest, kept)
 
         def forward() -> Tensor:
-            batch, tap = self._buffers.batch(*shape), self._drafting.tap if self._drafting else None
+            batch, tap = self._batch(shape), self._drafting.tap if self._drafting else None
             if shape.draws_from_every_row:
                 return decoder.logits(decoder.forward(batch, self._cache, None, tap), out=self._logits[: shape.rows])
             return decoder.forward(batch, self._cache, self._hidden[: shape.rows] if step.graphed else None, tap)
@@ -73,26 +82,34 @@ class Worker:
                     decoder.logits(hidden, self.streams.upload(step.draw_rows), self._logits[:draws])
 
     def sample(self, step: Step, draws: Draws | None) -> Outputs:
+        """Draws the tokens. In a round it also counts the drafts that equal them."""
         if draws:
             with span("sample"):
-                self._sampler.sample(self._logits[: len(draws.policies)], draws, self._outputs)
-        self._outputs.wait = self.streams.mark()
+                self._sampler.sample(self._logits[: len(draws.policies)], draws, self._outputs, self._sampled)
+        return self._hand_over(step, self._outputs)
+
+    def sample_again(self, step: Step, rows: list[int], draws: Draws) -> Outputs:
+        """Replaces the draws of some rows of a round, whose logits have not been edited, and counts again."""
+        outputs, places = Outputs(), self.streams.upload(np.array(rows))
+        with span("sample"):
+            self._sampler.sample(self._logits[places], draws, outputs, sampled := self._sampled.new_empty(len(rows)))
+            self._sampled[places] = sampled
+        return self._hand_over(step, outputs)
+
+    def conclude(self, step: Step) -> None:
+        """Once the draws are final, recurrent states take the kept drafts, and a drafter's cache the step's rows."""
+        if (shape := step.shape).verifies and self._journals:
+            with span("replay"):
+                key = ("replay", shape.sequences) if step.graphed else None
+                self._launch(key, lambda: advance_states(self._decoder, self._batch(shape), self._cache, self._kept))
         if self._drafting:
             self._drafting.absorb(step, self._launch)
-        return self._outputs
-
-    def sample_again(self, rows: list[int], draws: Draws) -> Outputs:
-        """From rows of the latest step's logits that have not been edited."""
-        outputs = Outputs()
-        with span("sample"):
-            self._sampler.sample(self._logits[self.streams.upload(np.array(rows))], draws, outputs)
-        outputs.wait = self.streams.mark()
-        return outputs
 
     @property
     def scratch(self) -> list[Tensor]:
         """The large tensors whose values an idle engine without a prefix cache does not need."""
-        return [self._memory, self._logits, *([self._drafting.features] if self._drafting else [])]
+        features = [self._drafting.features] if self._drafting else []
+        return [self._memory, self._logits, *self._journals.values(), *features]
 
     def forget_graphs(self) -> None:
         """Before any tensor moves. Each is recorded again when its shape next occurs."""
@@ -107,10 +124,22 @@ class Worker:
         finally:
             if self._graphs:
                 self._graphs.close()
-            del self._decoder, self._memory, self._cache, self._buffers, self._hidden, self._logits, self._sampler
+            del self._decoder, self._memory, self._cache, self._buffers, self._hidden, self._logits, self._journals
+            del self._sampled, self._kept
             self._drafting = None
         if self.streams.on_gpu:
             torch.cuda.empty_cache()
+
+    def _batch(self, shape: Shape) -> Batch:
+        batch = self._buffers.batch(*shape)
+        return replace(batch, journals=self._journals) if shape.verifies else batch
+
+    def _hand_over(self, step: Step, outputs: Outputs) -> Outputs:
+        if count := step.round_sequences:
+            outputs.kept, buffers = self.streams.mailbox(count, dtype=torch.int32), self._buffers
+            accept(self._kept, outputs.kept, buffers.tokens, self._sampled, buffers.starts[: count + 1], step.forced)
+        outputs.wait = self.streams.mark()
+        return outputs
 
     def _launch(self, key: Hashable | None, work: Callable[[], Any]) -> Any:
         """As the graph with this key, if it has one."""

@@ -55,6 +55,7 @@ class Selector:
 @dataclass(frozen=True, repr=False)
 class DFlash(Drafter):
     is_sequential = False
+    lookahead = 0
 
     context_norm: Norm
     head_norm: Norm  # `norm`, times the factor of the logits

@@ -34,6 +34,7 @@ class Drafter(ABC):
     # Whether a pass drafts one token of each sequence, from its features and the token after them. Else one pass
     # drafts them all, from the newest token and mask tokens.
     is_sequential: ClassVar[bool]
+    lookahead: ClassVar[int]  # from a row's position to that of the token which it drafts
 
     taps: tuple[int, ...]
     fc: Projection

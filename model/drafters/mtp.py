@@ -28,6 +28,7 @@ _STORED = re.compile(r"(?:.*\.)?mtp\.(.*)")
 @dataclass(frozen=True, repr=False)
 class Mtp(Drafter):
     is_sequential = True
+    lookahead = 2
 
     embedding_norm: Norm
     hidden_norm: Norm

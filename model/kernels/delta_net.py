@@ -15,7 +15,7 @@ from cutlass_plans.runtime import TARGETS, Kernel, TritonFunction
 from cutlass_plans.weights import ceil_div
 from mirgemm.model.architectures.description import DeltaNetDescription
 from mirgemm.model.kernels.blocks import multiple, power_of_two
-from mirgemm.model.kernels.delta_reference import DeltaHeads, reference
+from mirgemm.model.kernels.delta_reference import DeltaHeads, reference, replay_reference
 from mirgemm.model.kernels.dispatch import arch_of, with_reference
 from mirgemm.model.kernels.heads import Context
 
@@ -23,6 +23,8 @@ _CHUNK = 64  # tokens
 _TOKEN_VALUES = 16  # value features of a program that scans tokens: a lone warp holds their state, and needs no barrier
 _CONVOLVED_ROWS = 64
 _NORMED_HEADS = 32
+_REPLAYED_KEYS = 32  # key features of a program
+_STATES, _JOURNAL = "*u8:16 i64:16 *i32 i64 *i32 *i32", "*u8:16 i32:4"
 
 
 class _Functions(NamedTuple):
@@ -51,14 +53,14 @@ def delta_net(
     by_token = deterministic or context.verifies
     if by_token or not context.is_decode:
         part = context if by_token else context.prefill_part()
-        states, sequences = _states(part), part.lengths.shape[0]
+        states, journal, sequences = _states(part), _journal(part), part.lengths.shape[0]
         vectors = qkv.new_empty(rows, description.channels)
         betas, decays = qkv.new_empty(2, value_heads, rows, dtype=torch.float32)
         blocks = (rows // _CONVOLVED_ROWS + sequences) * (2 * description.key_heads + value_heads)
-        functions.convolve.launch((blocks,), vectors, betas, decays, rows, *states, sequences, *inputs, part.verifies)
+        functions.convolve.launch((blocks,), vectors, betas, decays, rows, *states, sequences, *inputs, *journal)
         if by_token:
             programs = sequences * out.shape[1] // _TOKEN_VALUES
-            functions.scan_tokens.launch((programs,), out, vectors, betas, decays, rows, *states, part.verifies)
+            functions.scan_tokens.launch((programs,), out, vectors, betas, decays, rows, *states, *journal)
         else:
             squares, blocks = qkv.new_empty(value_heads, rows, 2, _CHUNK), (rows // _CHUNK + sequences) * value_heads
             functions.solve_chunks.launch(
@@ -72,6 +74,17 @@ def delta_net(
     return out
 
 
+@with_reference(replay_reference)
+def replay(kept: Tensor, description: DeltaNetDescription, context: Context) -> None:
+    """Advances the states that `delta_net` left alone: the one that starts at row r by `1 + kept[r]` of its journal."""
+    grid = _replay_parts(description), context.lengths.shape[0]
+    _replay(description).launch(grid, kept, *_states(context), *_journal(context))
+
+
+def _journal(context: Context) -> tuple[Tensor | None, int]:
+    return context.journal, 0 if context.journal is None else context.journal.stride(0) // 4
+
+
 def _states(context: Context) -> tuple[Tensor | int, ...]:
     pages, table = context.pages, context.table
     return pages, pages.stride(0), table, table.stride(0), context.starts, context.lengths
@@ -82,13 +95,34 @@ def delta_net_kernels(description: DeltaNetDescription, arch: str, deterministic
     return [function.kernel(arch) for function in (convolve, gated_norm, *([scan_tokens] if deterministic else others))]
 
 
+def verifying_kernels(description: DeltaNetDescription, arch: str) -> list[Kernel]:
+    return [*delta_net_kernels(description, arch, deterministic=True), _replay(description).kernel(arch)]
+
+
+def _replay_parts(description: DeltaNetDescription) -> int:
+    return description.value_heads * ceil_div(description.head_dim, _REPLAYED_KEYS)
+
+
+@cache
+def _replay(description: DeltaNetDescription) -> TritonFunction:
+    return TritonFunction.of(
+        "mirgemm.model.kernels.triton.delta_tokens:replay",
+        f"*i32 {_STATES} {_JOURNAL}",
+        KEY_HEADS=description.key_heads,
+        GROUP=description.value_heads // description.key_heads,
+        DIM=description.head_dim,
+        TAPS=description.taps,
+        KEYS=min(_REPLAYED_KEYS, description.head_dim),
+        SHARE=power_of_two(ceil_div(description.channels, _replay_parts(description))),
+    )
+
+
 @cache
 def _functions(description: DeltaNetDescription, arch: str) -> _Functions:
     dim, group = description.head_dim, description.value_heads // description.key_heads
     # A GEMM's output may hold b and a beside the others, so their widths decide how its rows are aligned.
     aligned = multiple(description.value_heads)
     vector_rows, gate_rows = f"*bf16:{2 * aligned} i64:{aligned}", "*bf16 i64"
-    states = "*u8:16 i64:16 *i32 i64 *i32 *i32"
     inputs = f"{vector_rows} {gate_rows} {gate_rows} *fp32:16 *fp32 *fp32"
     gating = f"{vector_rows} *fp32:16 fp32"
     layout = {"TAPS": description.taps, "INTERLEAVED": description.interleaved}
@@ -104,7 +138,7 @@ def _functions(description: DeltaNetDescription, arch: str) -> _Functions:
     return _Functions(
         function(
             "delta_rows:convolve",
-            f"*fp32 *fp32 i32 {states} i32 {inputs} i32",
+            f"*fp32 *fp32 i32 {_STATES} i32 {inputs} {_JOURNAL}",
             **layout,
             TAPS_BLOCK=power_of_two(description.taps),
             ROWS=_CONVOLVED_ROWS,
@@ -114,7 +148,7 @@ def _functions(description: DeltaNetDescription, arch: str) -> _Functions:
         function("delta_rows:gated_norm", f"i32 {gating}", INTERLEAVED=description.interleaved, HEADS=_NORMED_HEADS),
         function(
             "delta_tokens:scan_tokens",
-            f"*bf16:16 *fp32 *fp32 i32 {states} i32",
+            f"*bf16:16 *fp32 *fp32 i32 {_STATES} {_JOURNAL}",
             warps=1,
             VALUES=_TOKEN_VALUES,
             STAGES=4,
@@ -127,11 +161,11 @@ def _functions(description: DeltaNetDescription, arch: str) -> _Functions:
         ),
         function(
             "delta_chunks:scan_chunks",
-            f"*bf16:16 *bf16:16 *fp32 i32 {states}",
+            f"*bf16:16 *bf16:16 *fp32 i32 {_STATES}",
             warps=chunk_warps,
             stages=3 if TARGETS[arch].shared_bytes > 128 * 1024 else 1,
             CHUNK=_CHUNK,
             VALUES=min(chunk_values, dim),
         ),
-        function("delta_tokens:delta_step", f"{states} {inputs} {gating}", **layout),
+        function("delta_tokens:delta_step", f"{_STATES} {inputs} {gating}", **layout),
     )

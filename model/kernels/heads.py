@@ -85,11 +85,12 @@ class Context(NamedTuple):
     lengths: Tensor
     decodes: int
     verifies: bool = False
+    journal: Tensor | None = None
 
     @staticmethod
-    def of(batch: Batch, group: int, pages: Tensor) -> "Context":
-        table, slots = batch.tables[group], batch.slots[group]
-        return Context(pages, table, slots, batch.positions, batch.starts, batch.lengths, batch.decodes, batch.verifies)
+    def of(batch: Batch, group: int, pages: Tensor, layer: int = -1) -> "Context":
+        rows = batch.slots[group], batch.positions, batch.starts, batch.lengths
+        return Context(pages, batch.tables[group], *rows, batch.decodes, batch.verifies, batch.journals.get(layer))
 
     @property
     def is_decode(self) -> bool:

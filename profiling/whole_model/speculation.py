@@ -2,6 +2,8 @@
 
 import random
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -9,61 +11,92 @@ from typing import Any, NamedTuple
 from mirgemm import LLM, SamplingParams
 from mirgemm.profiling.machine import select_device
 from mirgemm.profiling.whole_model.random_weights import random_dflash, with_random_mtp
-from mirgemm.profiling.whole_model.subject import subject_of
+from mirgemm.profiling.whole_model.subject import Subject, subject_of
 
-_FIRST_STEPS = 8  # that are not timed: they build the graphs
-_ADAPTED_STEPS = 4  # times `--steps`, to take in several of the rounds that try the drafter again
+_FIRST_STEPS = 4  # that are not timed: they build the graphs
+_LONGER = 3  # times `--steps`, for plain steps and adapted ones, whose difference is small
 _LONGEST_ANSWER = 4096
 
 
 class Pace(NamedTuple):
     step_seconds: float
     tokens_per_second: float
+    drafts: float  # of one sequence in one step
+
+
+Timer = Callable[[int, int], Pace]  # lets so many steps pass, and then times so many
 
 
 def run(args: Namespace) -> None:
-    subject, device = subject_of(args, args.model), select_device(args.device)
+    subject, config = with_drafter(subject_of(args, args.model), args)
+    device, description = select_device(args.device), subject.checkpoint.description
+    context, lengths = (
+        min(args.prompt + _LONGEST_ANSWER, description.max_positions),
+        args.accepted or [1, args.drafts + 1],
+    )
+    limits = {"max_model_len": context, "max_num_seqs": max(args.batches), "enable_prefix_caching": False}
+
+    def show(batch: int, label: str, pace: Pace) -> None:
+        ratio = pace.step_seconds / plain[batch].step_seconds
+        cells = f"{pace.drafts:.2f}", f"{1e3 * pace.step_seconds:.3f}", f"{ratio:.3f}", f"{pace.tokens_per_second:,.0f}"
+        print(f"{batch:>5}  {label:<16}", *(f"{cell:>12}" for cell in cells), flush=True)
+
+    print(f"{subject.checkpoint.name}, {args.method}, with forced acceptance")
+    print(
+        f"batch  {'tokens a round':<16}", *(f"{each:>12}" for each in ("drafts", "ms a step", "over plain", "tokens/s"))
+    )
+    plain: dict[int, Pace] = {}
+    with subject.load(device, **limits) as llm:
+        for batch in args.batches:
+            with decoding(llm, description.vocab_size, batch, args.prompt) as time:
+                plain[batch] = time(args.steps, _LONGER * args.steps)
+            show(batch, "no speculation", plain[batch])
+    with subject.load(device, speculative_config=config, **limits) as llm:
+        for batch in args.batches:
+            force(llm, 1, adaptive=True)
+            with decoding(llm, description.vocab_size, batch, args.prompt) as time:
+                show(batch, "1, adapted", time(args.steps, _LONGER * args.steps))
+                for length in lengths:
+                    force(llm, length, adaptive=False)
+                    show(batch, str(length), time(_FIRST_STEPS, args.steps))
+
+
+def with_drafter(subject: Subject, args: Namespace) -> tuple[Subject, dict[str, Any]]:
+    """And its `speculative_config`."""
     config = {"method": args.method, "num_speculative_tokens": args.drafts, "quantization": args.quantization}
     if args.method == "dflash":
         config["model"] = args.drafter or random_dflash(subject.checkpoint.description)
     elif args.method == "mtp" and subject.checkpoint.folder is None:
         subject = replace(subject, checkpoint=with_random_mtp(subject.checkpoint))
-    description = subject.checkpoint.description
-    context = min(args.prompt + _LONGEST_ANSWER, description.max_positions)
-
-    def paces(config: dict[str, Any] | None, steps: int, skipped: int = _FIRST_STEPS) -> list[Pace]:
-        limits = {"max_model_len": context, "max_num_seqs": max(args.batches)}
-        with subject.load(device, speculative_config=config, **limits) as llm:
-            return [pace(llm, description.vocab_size, batch, args.prompt, steps, skipped) for batch in args.batches]
-
-    def show(label: str, own: list[Pace]) -> None:
-        ratios = (each.step_seconds / other.step_seconds for each, other in zip(own, plain, strict=True))
-        cells = (f"{each.tokens_per_second:,.0f} ({ratio:.2f})" for each, ratio in zip(own, ratios, strict=True))
-        print(f"{label:<16}", *(f"{cell:>15}" for cell in cells), flush=True)
-
-    print(f"{subject.checkpoint.name}, {args.method}: tokens a second with forced acceptance (a step over a plain one)")
-    print(f"{'tokens a round':<16}", *(f"{f'batch {batch}':>15}" for batch in args.batches))
-    show("no speculation", plain := paces(None, args.steps))
-    for length in args.accepted or range(1, args.drafts + 2):
-        show(str(length), paces(config | {"adaptive": False, "synthetic_acceptance_length": length}, args.steps))
-    show("1, adapted", paces(config | {"synthetic_acceptance_length": 1}, _ADAPTED_STEPS * args.steps, args.steps))
+    return subject, config
 
 
-def pace(llm: LLM, vocab_size: int, batch: int, prompt: int, steps: int, skipped: int = _FIRST_STEPS) -> Pace:
-    """Of so many steps in which the whole batch decodes. Only the last request streams, to tell the time."""
+def force(llm: LLM, length: int, adaptive: bool) -> None:
+    """From the next step on, so that one prefill serves all lengths."""
+    speculator = llm._engine._core.speculator
+    assert speculator
+    speculator.config = replace(speculator.config, synthetic_acceptance_length=length, adaptive=adaptive)
+
+
+@contextmanager
+def decoding(llm: LLM, vocab_size: int, batch: int, prompt: int) -> Iterator[Timer]:
+    """Prefills a batch, which then decodes without a pause. Only the last request streams, to tell the time."""
     choices, params = random.Random(0).choices, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True)
     with llm.session() as session:
 
-        def after(step: int) -> tuple[float, int, int]:
-            """The time, the steps and the tokens at the first news from this step on."""
+        def after(step: int) -> tuple[float, int, int, int]:
+            """The time, the steps, the tokens and the drafts at the first news from this step on."""
             while True:
                 if ended := [answer for answer in session.wait() if answer.done]:
                     raise ended[0].error or ValueError("The context is too short for so many --steps.")
                 if (stats := llm.stats).steps >= step:
-                    return perf_counter(), stats.steps, stats.generated_tokens
+                    return perf_counter(), stats.steps, stats.generated_tokens, stats.drafted_tokens
+
+        def time(skipped: int, steps: int) -> Pace:
+            first = after(after(0)[1] + skipped)
+            seconds, taken, tokens, drafts = (b - a for a, b in zip(first, after(first[1] + steps), strict=True))
+            return Pace(seconds / taken, tokens / seconds, drafts / taken / batch)
 
         for index in range(batch):
             session.generate(choices(range(vocab_size), k=prompt), params, streamed=index == batch - 1)
-        first = after(after(0)[1] + skipped)
-        seconds, taken, tokens = (end - start for start, end in zip(first, after(first[1] + steps), strict=True))
-    return Pace(seconds / taken, tokens / seconds)
+        yield time

@@ -144,4 +144,4 @@ def test_speculation_with_random_drafters_and_forced_acceptance(profile, checkpo
     options = "--method", method, "--drafts", 2, "--accepted", 3, "--batches", 1, "--prompt", 4, "--device", device
     steps = "--steps", 1 if device == "cpu" else 8
     status, output, _ = profile("speculation", checkpoints / model / "config.json:bf16", *options, *steps)
-    assert status == 0 and [line.split()[0] for line in output.splitlines()[2:]] == ["no", "3", "1,"]
+    assert status == 0 and [line.split()[1] for line in output.splitlines()[2:]] == ["no", "1,", "3"]

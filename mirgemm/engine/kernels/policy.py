@@ -19,6 +19,8 @@ POLICY = np.dtype(
     ]
 )
 
+POSITION_WORD, SCALE_WORD = 2, 4
+
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e30  # its reciprocal is still a float32 above 0
 

@@ -15,7 +15,7 @@ from mirgemm.model.kernels.dispatch import with_reference
 
 SELECT = TritonFunction.of(
     f"{SOURCE}.select:select",
-    "*i32 *i32 *fp32 *i32 i32 *i32 *bf16 i64 *bf16 *bf16 i32 *i32 *i32",
+    "*i32 *fp32 *i32 i32 *i32 *bf16 i64 *bf16 *bf16 i32 *i32 *i32",
     BLOCK=BLOCK,
     CANDIDATES=MOST_CANDIDATES,
     FEATURES=256,
@@ -30,7 +30,6 @@ def _reference(
     tokens: Tensor,
     starts: Tensor,
     sampled: Tensor,
-    drafted: Tensor,
 ) -> None:
     rank = selector.successors.shape[1]
     for start, end in pairwise(starts.tolist()):
@@ -40,7 +39,7 @@ def _reference(
             context = selector.predecessors[before].float() * projected[row, :rank].float()
             scores = torch.full_like(logits[row], -math.inf)
             scores[candidates] = values + selector.successors[candidates].float() @ context
-            draw.reference(scores[None], policies[row : row + 1], None, sampled[row:], drafted[row:])
+            draw.reference(scores[None], policies[row : row + 1], None, sampled[row:], torch.empty_like(sampled))
             before = sampled[row]
 
 
@@ -53,15 +52,14 @@ def select(
     tokens: Tensor,
     starts: Tensor,
     sampled: Tensor,
-    drafted: Tensor,
 ) -> None:
-    """Writes `sampled` and `drafted`, as `draw` does, for all rows but each sequence's first, whose token is given."""
+    """Writes `sampled`, as `draw` does, for all rows but each sequence's first, whose token is given."""
     rows, count = len(logits), selector.candidates
     logprobs, candidates = logits.new_empty(rows, 1 + count), tokens.new_empty(rows, 1 + count)
     # Logprobs serve as logits: a row's differ from them by a constant.
     score(logits, tokens, tokens.new_full((rows,), 1 + count), logprobs, candidates)
     SELECT.launch(
         (len(starts) - 1,),
-        *(sampled, drafted, logprobs, candidates, count, policies, projected, projected.stride(0)),
+        *(sampled, logprobs, candidates, count, policies, projected, projected.stride(0)),
         *(selector.predecessors, selector.successors, selector.successors.shape[1], tokens, starts),
     )

@@ -40,5 +40,5 @@ def exercise(device: torch.device) -> None:
     score(logits, tokens, integers([3] * rows), logits.new_zeros(rows, 3), tokens.new_zeros(rows, 3))
 
     # Two sequences, with 3 new tokens and with one that was just drawn: see `unpack` for the parts.
-    message = integers([0, 3, 4, *(3, 18), *(0, 0), *(14, 15, 17), *(5, 6, 7, ~1), *(4, 2, 9)])
-    unpack(message, sampled, BatchBuffers.empty(1, 2, 4, 2, device), 2, 3)
+    message = integers([0, 3, 4, *(3, 18), *(0, 0), *(14, 15, 17), *(5, 6, 7, ~1), *(4, 2, 9), *(0, 2)])
+    unpack(message, sampled, BatchBuffers.empty(1, 2, 4, 2, device), 2, 3, integers([0, 1, 0]))

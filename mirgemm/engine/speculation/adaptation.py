@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-_HOPE = 0.6  # the chance of a draft when nothing is known. It counts as one trial.
-_FADING = 0.98  # of the evidence, each step: a drafter that was given up is tried again after a while
+_HOPE, _HOPE_TRIALS = 0.6, 3  # the chance of a draft when nothing is known, and the trials that this counts as
+# Of the evidence, each step, so that a drafter that was given up is tried again. Such tries lose about
+# _HOPE * _HOPE_TRIALS * (1 - _FADING) of the time: the dearer a round, the sooner it is given up.
+_FADING = 0.998
 _MOST_TRIALS = 64  # that are remembered
 
 
@@ -16,7 +18,7 @@ class Acceptance:
 
     def chance(self, kind: int) -> float:
         kept, tried = self._evidence[kind]
-        return (kept + _HOPE) / (tried + 1)
+        return (kept + _HOPE * _HOPE_TRIALS) / (tried + _HOPE_TRIALS)
 
     def record(self, kind: int, drafted: int, kept: int) -> None:
         """Drafts after the first wrong one say nothing."""

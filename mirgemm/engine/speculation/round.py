@@ -8,13 +8,13 @@ from mirgemm.engine.scheduler import Chunk
 
 @dataclass(slots=True)
 class Guess:
-    """One sequence in a round. Its rows are those of its chunk, and then one for each draft, if it has any."""
+    """One sequence in a round. Its rows are its chunk's one, and then one for each draft, if it has any."""
 
     chunk: Chunk[Generation]
     drafts: list[int]  # ~i stands for `sampled[i]`, which a drafter is about to write
     kind: int  # of draft, for the statistics
-    row: int = 0  # the last of the chunk, whose draw the first draft must equal
-    kept: int = 0
+    row: int = 0  # the chunk's, whose draw the first draft must equal
+    taken: int = 0  # drafts that the host has added to the sequence so far
 
     @property
     def generation(self) -> Generation:
@@ -23,4 +23,4 @@ class Guess:
     @property
     def next_row(self) -> int:
         """The row whose draw is the sequence's next token."""
-        return self.row + self.kept
+        return self.row + self.taken

@@ -5,13 +5,15 @@ from functools import cached_property
 
 from cutlass_plans.runtime import Kernel
 from mirgemm.engine.capacity import Reserve
+from mirgemm.engine.kernels.accept import ACCEPT
 from mirgemm.engine.kernels.select import SELECT
 from mirgemm.engine.speculation.cost import Cost
 from mirgemm.model.architectures import DeltaNetDescription
 from mirgemm.model.cache import PageGroup
 from mirgemm.model.drafters import DFlash, Drafter, DrafterFiles, open_dflash, open_mtp, resolve_drafter
+from mirgemm.model.journal import journal_bytes
 from mirgemm.model.kernels.attention import attend_kernels
-from mirgemm.model.kernels.delta_net import delta_net_kernels
+from mirgemm.model.kernels.delta_net import verifying_kernels
 from mirgemm.model.spec import ModelSpec
 from mirgemm.speculative_config import MOST_DRAFTS, SpeculativeConfig
 
@@ -60,14 +62,19 @@ class SpeculationSpec:
     @property
     def reserve(self) -> Reserve:
         taps = len(self.stand_in.taps) if self.stand_in else 0
-        return Reserve(self.drafts, taps * self.target.checkpoint.description.hidden_size)
+        description = self.target.description
+        return Reserve(self.drafts, taps * description.hidden_size, journal_bytes(description))
 
     @property
     def kernels(self) -> list[Kernel]:
         """The binaries that it may launch, of which the target has some anyway."""
         if not (arch := self.target.arch):
             return []
-        kernels = _verifying_kernels(self.target, arch) + (self.drafter.kernels if self.drafter else [])
+        kernels = [
+            ACCEPT.kernel(arch),
+            *_verifying_kernels(self.target, arch),
+            *(self.drafter.kernels if self.drafter else []),
+        ]
         if self.drafter and isinstance(self.stand_in, DFlash):
             kernels += _verifying_kernels(self.drafter, arch) + [SELECT.kernel(arch)] * bool(self.stand_in.selector)
         return kernels
@@ -88,7 +95,7 @@ def _verifying_kernels(spec: ModelSpec, arch: str) -> list[Kernel]:
     kernels = []
     for attention in dict.fromkeys(layer.attention for layer in spec.description.layers):
         if isinstance(attention, DeltaNetDescription):
-            kernels += delta_net_kernels(attention, arch, deterministic=True)
+            kernels += verifying_kernels(attention, arch)
         else:
             kernels += attend_kernels(attention, arch, spec.options.deterministic, decode=True)
     return kernels

@@ -2,7 +2,7 @@
 
 A state is a float32 matrix [key feature, value feature] for each value head, and then the history: the convolution's
 latest inputs, [TAPS, channels]. Position p has the history's row p % TAPS, so a new token overwrites no row that it
-needs, and programs that share channels do not race.
+needs, and programs that share channels do not race. A row of a journal is an `Entry` of ../delta_reference.py.
 """
 
 import triton
@@ -30,6 +30,17 @@ def matrix_of(state, head, DIM: tl.constexpr):
 @triton.jit
 def history_of(state, VALUE_HEADS: tl.constexpr, DIM: tl.constexpr):
     return (state + 4 * VALUE_HEADS * DIM * DIM).to(tl.pointer_type(tl.bfloat16))
+
+
+@triton.jit
+def entry_of(entry, KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr):
+    """Where rows of a journal have their updates, keys, inputs and decays."""
+    keys = entry + 4 * KEY_HEADS * GROUP * DIM
+    inputs = keys + 2 * KEY_HEADS * DIM
+    decays = inputs + 2 * (2 + GROUP) * KEY_HEADS * DIM
+    wide: tl.constexpr = tl.pointer_type(tl.float32)
+    narrow: tl.constexpr = tl.pointer_type(tl.bfloat16)
+    return entry.to(wide), keys.to(narrow), inputs.to(narrow), decays.to(wide)
 
 
 @triton.jit
@@ -115,7 +126,8 @@ def convolve(
     taps,
     rates,
     dt_biases,
-    verifies,  # whether the table also has the number of last rows that are drafts
+    journal,
+    entry_words,  # of 32 bits; 0 if there is no journal
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,  # value heads to a key head
     DIM: tl.constexpr,
@@ -149,6 +161,7 @@ def convolve(
             load_inputs(x, qkv_stride, history, runs + offset, start, end, length, CHANNELS, DIM, TAPS, ALIGNMENT),
         )
     vectors += runs.to(tl.int64)[:, None] * CHANNELS + vector * DIM + features[None, :]
+    _, noted_keys, noted_inputs, noted_decays = entry_of(journal, KEY_HEADS, GROUP, DIM)
     for offset in tl.static_range(RUN):
         total = tl.zeros([ROWS // RUN, DIM], tl.float32)
         for tap in tl.static_range(TAPS):
@@ -158,7 +171,12 @@ def convolve(
             total *= (tl.rsqrt(tl.sum(total * total, 1) + L2_EPS) * tl.where(vector < KEY_HEADS, DIM**-0.5, 1.0))[
                 :, None
             ]
-        tl.store(vectors + offset * CHANNELS, total, (runs + offset < end)[:, None])
+        inside = (runs + offset < end)[:, None]
+        tl.store(vectors + offset * CHANNELS, total, inside)
+        if entry_words != 0:
+            places = (runs + offset)[:, None] * (2 * entry_words) + vector * DIM + features[None, :]
+            tl.store(noted_inputs + places, inputs[offset + TAPS - 1], inside)
+            tl.store(noted_keys - KEY_HEADS * DIM + places, total, inside & (vector // KEY_HEADS == 1))
 
     if vector >= 2 * KEY_HEADS:
         head, rows = vector - 2 * KEY_HEADS, first + tl.arange(0, ROWS)
@@ -168,11 +186,11 @@ def convolve(
         )
         tl.store(betas + head * row_count + rows, beta, rows < end)
         tl.store(decays + head * row_count + rows, decay, rows < end)
+        tl.store(noted_decays + rows * entry_words + head, decay, (rows < end) & (entry_words != 0))
 
-    if first == start:  # only a sequence's first block reads the history, so that block may replace it
+    # Only a sequence's first block reads the history, so that block may replace it.
+    if (first == start) & ((entry_words == 0) | (end == start + 1)):
         ages = tl.arange(0, TAPS_BLOCK)
-        drafts = tl.load(table + 2, verifies != 0, 0)
-        end, length = end - drafts, length - drafts
         latest = load_inputs(
             x, qkv_stride, history, end - TAPS + 1 + ages, start, end, length, CHANNELS, DIM, TAPS, ALIGNMENT
         )

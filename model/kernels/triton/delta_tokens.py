@@ -1,9 +1,9 @@
-"""The gated delta rule a token at a time, in float32: the fused decode step, and the deterministic scan."""
+"""The gated delta rule a token at a time, in float32: the fused decode step, the deterministic scan and its replay."""
 
 import triton
 import triton.language as tl
 
-from .delta_rows import L2_EPS, history_of, load_gates, matrix_of, qkv_place, silu, z_place
+from .delta_rows import L2_EPS, entry_of, history_of, load_gates, matrix_of, qkv_place, silu, z_place
 from .rows import chain
 
 
@@ -122,7 +122,8 @@ def scan_tokens(
     table_stride,
     starts,
     lengths,
-    verifies,
+    journal,
+    entry_words,  # of 32 bits; 0 if there is no journal
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -144,17 +145,70 @@ def scan_tokens(
     state = tl.load(matrix + cells, length > end - start, 0.0)
     chain()
 
-    certain = end - tl.load(table + sequence * table_stride + 2, verifies != 0, 0)
-    for part in range(tl.where(certain < end, 2, 1)):  # the rows whose state is kept, and then any drafts
-        for row in tl.range(tl.where(part == 0, start, certain), tl.where(part == 0, certain, end), num_stages=STAGES):
-            own = vectors + tl.cast(row, tl.int64) * CHANNELS
-            q = tl.load(own + head // GROUP * DIM + keys).to(tl.float32)[:, None]
-            k = tl.load(own + (KEY_HEADS + head // GROUP) * DIM + keys).to(tl.float32)[:, None]
-            v = tl.load(own + 2 * KEY_HEADS * DIM + feature + values).to(tl.float32)
-            beta, decay = tl.load(betas + head * row_count + row), tl.exp2(tl.load(decays + head * row_count + row))
-            update = beta * tl.fma(-decay, tl.sum(state * k, 0), v)
-            state = tl.fma(k, update[None, :], state * decay)
-            tl.store(out + tl.cast(row, tl.int64) * HEADS * DIM + feature + values, tl.sum(state * q, 0))
-        if part == 0:
-            written = states + tl.load(table + sequence * table_stride + 1) * state_stride
-            tl.store(matrix_of(written, head, DIM) + cells, state)
+    updates, _, _, _ = entry_of(journal, KEY_HEADS, GROUP, DIM)
+    for row in tl.range(start, end, num_stages=STAGES):
+        own = vectors + tl.cast(row, tl.int64) * CHANNELS
+        q = tl.load(own + head // GROUP * DIM + keys).to(tl.float32)[:, None]
+        k = tl.load(own + (KEY_HEADS + head // GROUP) * DIM + keys).to(tl.float32)[:, None]
+        v = tl.load(own + 2 * KEY_HEADS * DIM + feature + values).to(tl.float32)
+        beta, decay = tl.load(betas + head * row_count + row), tl.exp2(tl.load(decays + head * row_count + row))
+        update = beta * tl.fma(-decay, tl.sum(state * k, 0), v)
+        state = tl.fma(k, update[None, :], state * decay)
+        tl.store(out + tl.cast(row, tl.int64) * HEADS * DIM + feature + values, tl.sum(state * q, 0))
+        if entry_words != 0:
+            tl.store(updates + row * entry_words + feature + values, update)
+    if (entry_words == 0) | (end == start + 1):
+        written = states + tl.load(table + sequence * table_stride + 1) * state_stride
+        tl.store(matrix_of(written, head, DIM) + cells, state)
+
+
+@triton.jit
+def replay(
+    kept,
+    states,
+    state_stride,
+    table,
+    table_stride,
+    starts,
+    lengths,
+    journal,
+    entry_words,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEYS: tl.constexpr,  # the key features of one program
+    SHARE: tl.constexpr,  # the channels of the history that it takes
+):
+    """A cell takes the same two operations as in `scan_tokens`, and there is no sum, so it gets the same bits."""
+    HEADS: tl.constexpr = KEY_HEADS * GROUP
+    CHANNELS: tl.constexpr = (2 + GROUP) * KEY_HEADS * DIM
+    sequence, part = tl.program_id(1), tl.program_id(0)
+    start, end, length = tl.load(starts + sequence), tl.load(starts + sequence + 1), tl.load(lengths + sequence)
+    if (length == 0) | (end == start + 1):
+        chain()
+        return
+
+    head, keys, values = part * KEYS // DIM, part * KEYS % DIM + tl.arange(0, KEYS), tl.arange(0, DIM)
+    table += sequence * table_stride
+    old, new = states + tl.load(table) * state_stride, states + tl.load(table + 1) * state_stride
+    cells, first = keys[:, None] * DIM + values[None, :], length - (end - start)
+    state = tl.load(matrix_of(old, head, DIM) + cells, first > 0, 0.0)
+    chain()
+
+    count = 1 + tl.load(kept + start)
+    updates, own_keys, inputs, decays = entry_of(journal, KEY_HEADS, GROUP, DIM)
+    for row in range(start, start + count):
+        k = tl.load(own_keys + row * (2 * entry_words) + head // GROUP * DIM + keys[:, None]).to(tl.float32)
+        update = tl.load(updates + row * entry_words + head * DIM + values[None, :])
+        state = tl.fma(k, update, state * tl.exp2(tl.load(decays + row * entry_words + head)))
+    tl.store(matrix_of(new, head, DIM) + cells, state)
+
+    channels = part * SHARE + tl.arange(0, SHARE)
+    inside = channels < CHANNELS
+    for age in tl.static_range(1, TAPS):
+        index = count - age  # among the kept rows; an earlier input comes from the old history
+        place = (first + index + TAPS) % TAPS * CHANNELS + channels
+        noted = tl.load(inputs + (start + index) * (2 * entry_words) + channels, inside & (index >= 0), 0.0)
+        earlier = tl.load(history_of(old, HEADS, DIM) + place, inside & (index < 0) & (first + index >= 0), 0.0)
+        tl.store(history_of(new, HEADS, DIM) + place, tl.where(index >= 0, noted, earlier), inside)

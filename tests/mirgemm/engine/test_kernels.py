@@ -10,6 +10,7 @@ from triton_interpreter import interpreted
 
 from cutlass_plans.runtime.store import fetch_all
 from mirgemm import SamplingParams
+from mirgemm.engine.kernels.accept import accept
 from mirgemm.engine.kernels.draw import NO_TOKEN, draw
 from mirgemm.engine.kernels.edits import bias, mask, penalize
 from mirgemm.engine.kernels.filters import cutoffs
@@ -185,6 +186,24 @@ def test_unpack(kernels, device):
     batch = results[0].batch(602, 3, 0)
     assert batch.tokens[-3:].tolist() == [599, 51, 0] and batch.positions[-3:].tolist() == [619, 32, 0]
     assert [slots[-2:].tolist() for slots in batch.slots] == [[9 * 16, -1], [5 * 16, -1]]
+
+
+def test_a_step_goes_on_after_the_drafts_that_its_round_kept(kernels, device):
+    # Three sequences of a round keep two of three drafts, none of none, and one of one.
+    tokens, starts = ints([1, 2, 3, 4, 5, 6, 7], device), ints([0, 4, 5, 7], device)
+    sampled, (kept, counts) = ints([2, 3, 9, 5, 6, 7, 8], device), ints([[0] * 7] * 2, device)
+    for function in accept, accept.reference:
+        for forced, expected in (1, [0, 0, 0]), (4, [3, 0, 1]), (0, [2, 0, 1]):
+            function(kept, counts, tokens, sampled, starts, forced)
+            assert counts[:3].tolist() == kept[[0, 4, 5]].tolist() == expected
+    # The third and the first go on, the first into its next page, beside a prompt of one token.
+    message = ints(
+        [0, 1, 2, 3, *(4, 15, 1), *(0, 0, 0), *(17, 18, 20, 21), *(~5, ~0, 3), *(1, 2, 3, 4), 6, 1, 0], device
+    )
+    for function in unpack, unpack.reference:
+        function(message, sampled, out := BatchBuffers.empty(1, 3, 4, 2, torch.device(device)), 3, 2, kept)
+        assert out.tokens[:3].tolist() == [8, 9, 3] and out.lengths.tolist() == [5, 17, 1]
+        assert out.positions[:3].tolist() == [4, 16, 0] and out.slots[0, :3].tolist() == [20, 48, 64]
 
 
 def test_the_kernels_compile_without_spills():

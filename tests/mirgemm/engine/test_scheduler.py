@@ -36,7 +36,7 @@ class Machine:
         self.arena = Arena(self.layout, self.layout.slabs_for(least) + spare)
         self.scheduler = Scheduler(self.arena, sequences, tokens, caching)
         self.slabs = {}  # each one's group, and the contents of its pages
-        self.on_the_way, self.rows = {}, 0
+        self.on_the_way, self.unsettled, self.rows = {}, {}, 0
 
     def add(self, prompt, new_tokens, n=1, shared_prefix=0):
         samples = [TokenSequence(prompt, new_tokens, shared_prefix) for _ in range(n)]
@@ -66,39 +66,41 @@ class Machine:
             self.page(group, target).update(content)
         self.arena.copies.clear()
 
-        known = {each: hashes([*each.tokens, *self.on_the_way.get(each, ())]) for each, *_ in chunks}
-        for sequence, (drafts, _) in rounds.items():
-            known[sequence] = hashes([*sequence.tokens, *self.on_the_way.get(sequence, ()), *drafts])
+        known = {each: hashes([*self.tokens_of(each), *rounds.get(each, [()])[0]]) for each, *_ in chunks}
         for check in self.write, self.read:
             for sequence, start, end, draws in chunks:
+                (drafts, kept), ahead = rounds.get(sequence, ((), 0)), self.unsettled.get(sequence, ((), 0))[1]
                 for table in sequence.tables:
-                    drafts = () if table.pool.is_state else rounds.get(sequence, [()])[0]
-                    check(table, start, end + len(drafts), known[sequence], max(len(draws), 1))
-        drawn = {
-            each: [next_token([*sequence.tokens, *self.on_the_way.get(sequence, ())], each.index)]
-            for sequence, _, _, draws in chunks
-            for each in draws
-        }
+                    more = kept if table.pool.is_state else len(drafts)
+                    check(table, start + ahead, end + ahead + more, known[sequence], max(len(draws), 1))
+        drawn = {}
+        for sequence, _, _, draws in chunks:
+            drafts, kept = rounds.get(sequence, ((), 0))
+            for each in draws:
+                drawn[each] = [*drafts[:kept], next_token([*self.tokens_of(sequence), *drafts[:kept]], each.index)]
         for sequence, tokens in self.on_the_way.items():
             if not sequence.finished:
                 sequence.tokens.extend(tokens)
-        self.on_the_way = {} if rounds else drawn
-        for sequence, (_, kept) in rounds.items():
-            for _ in range(1 + kept):
-                sequence.tokens.append(next_token(sequence.tokens, sequence.index))
+                sequence.finished = len(sequence.tokens) == sequence.final_length
+        for sequence, (_, kept) in self.unsettled.items():
             self.scheduler.keep_drafts(sequence, kept)
+        self.on_the_way, self.unsettled = drawn, rounds
+
+    def tokens_of(self, sequence):
+        return [*sequence.tokens, *self.on_the_way.get(sequence, ())]
 
     def draft(self, chunks, room):
         """For a step in which all decode: each sequence's drafts, and how many of them are right."""
         rounds = {}
         for chunk in chunks if all(chunk.end > chunk.sequence.prefill_end for chunk in chunks) else ():
             sequence, (count, kept) = chunk.sequence, next(self.drafts)
-            count = min(count, room, self.scheduler.most_drafts(chunk))
-            count = count if count and self.scheduler.make_room_for_drafts(chunk, count) else 0
-            tokens = [*sequence.tokens, *self.on_the_way.get(sequence, ())]
+            unsettled = len(self.unsettled.get(sequence, [()])[0])
+            count = max(min(count, room, self.scheduler.most_drafts(chunk) - unsettled), 0)
+            count = count if count and self.scheduler.make_room_for_drafts(chunk, unsettled + count) else 0
+            tokens = self.tokens_of(sequence)
             for index in range(count):
                 tokens.append(next_token(tokens, sequence.index) ^ (index == kept))
-            rounds[sequence], room = (tokens[chunk.end :], min(kept, count)), room - count
+            rounds[sequence], room = (tokens[len(tokens) - count :], min(kept, count)), room - count
         return rounds if any(drafts for drafts, _ in rounds.values()) else {}
 
     def write(self, table, start, end, prefixes, holders):

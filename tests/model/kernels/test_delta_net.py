@@ -5,8 +5,8 @@ import torch
 from model_support import error
 
 from mirgemm.model.architectures.description import DeltaNetDescription
-from mirgemm.model.kernels.delta_net import delta_net
-from mirgemm.model.kernels.delta_reference import DeltaHeads, state_views
+from mirgemm.model.kernels.delta_net import delta_net, replay
+from mirgemm.model.kernels.delta_reference import DeltaHeads, entry_bytes, state_views
 from mirgemm.model.kernels.heads import Context
 from mirgemm.model.kernels.rows import Norm
 
@@ -32,8 +32,11 @@ class Layer:
     def states(self):
         return torch.full((PAGES, self.description.state_bytes + 16), 255, dtype=torch.uint8, device=self.device)
 
-    def run(self, operation, states, chunks, deterministic=False, drafts=None):
-        """A chunk is (sequence, first position, end), then the pages to read and to write; or rows of padding."""
+    def run(self, operation, states, chunks, deterministic=False, kept=None):
+        """A chunk is (sequence, first position, end), then the pages to read and to write; or rows of padding.
+
+        With `kept`, all rows of a chunk but its first are drafts, of which it keeps so many.
+        """
         rows, fields, real = [], [], []
         for chunk in chunks:
             if isinstance(chunk, int):
@@ -52,10 +55,13 @@ class Layer:
         if self.description.interleaved:
             qkv, b = z, a = x.tensor_split([sum(self.widths[:2])], 1)
         context = Context(states, fields[:, :2], None, None, starts, fields[:, 2].contiguous(), decodes)
-        if drafts:
-            table = torch.column_stack([context.table, fields.new_tensor(drafts)])
-            context = context._replace(table=table, decodes=0, verifies=True)
-        return operation(qkv, z, b, a, self.heads, context, deterministic)[real]
+        if kept is None:
+            return operation(qkv, z, b, a, self.heads, context, deterministic)[real]
+        journal = states.new_full((len(x), entry_bytes(self.description)), 255)
+        context, by_row = context._replace(decodes=0, verifies=True, journal=journal), starts.new_zeros(len(x))
+        result, by_row[starts[:-1]] = operation(qkv, z, b, a, self.heads, context)[real], starts.new_tensor(kept)
+        (replay if operation is delta_net else replay.reference)(by_row, self.description, context)
+        return result
 
     def assert_matches_the_reference(self, *steps, deterministic=False):
         ours, theirs = self.states(), self.states()
@@ -124,9 +130,12 @@ def test_deterministic_bits_depend_on_no_cut_or_neighbour(device):
 
 
 @pytest.mark.parametrize("operation", [delta_net, delta_net.reference], ids=["kernel", "reference"])
-def test_drafts_get_their_outputs_and_leave_no_trace_in_the_state(device, operation):
-    layer = Layer(PUBLISHED if device == "cuda" else SMALL, device)
-    whole, states = layer.run(operation, layer.states(), [(0, 0, 9)], True), layer.states()
-    assert torch.equal(layer.run(operation, states, [(0, 0, 7), 2], drafts=[3, 0]), whole[:7])
-    assert torch.equal(layer.run(operation, states, [(0, 4, 8, 0, 1)], drafts=[3]), whole[4:8])
-    assert torch.equal(layer.run(operation, states, [(0, 5, 9, 1, 1)], drafts=[0]), whole[5:])
+def test_drafts_get_their_outputs_and_only_the_kept_ones_reach_the_state(device, operation):
+    layer = Layer(PUBLISHED if device == "cuda" else DeltaNetDescription(1, 2, 64, 4), device)
+    whole, states = layer.run(operation, layer.states(), [(0, 0, 14)], True), layer.states()
+    assert torch.equal(layer.run(operation, states, [(0, 0, 3), 2], kept=[1, 0]), whole[:3])
+    assert torch.equal(layer.run(operation, states, [(1, 0, 2, 3, 3), (0, 2, 8)], kept=[0, 4])[2:], whole[2:8])
+    assert torch.equal(layer.run(operation, states, [(0, 7, 10, 0, 1)], kept=[0]), whole[7:10])
+    assert torch.equal(layer.run(operation, states, [(0, 8, 9, 1, 2)], kept=[0]), whole[8:9])
+    assert torch.equal(layer.run(operation, states, [(0, 9, 11, 2, 2)], kept=[1]), whole[9:11])
+    assert torch.equal(layer.run(operation, states, [(0, 11, 14, 2, 2)], True), whole[11:])

@@ -10,7 +10,6 @@ from .draw import gumbel
 @triton.jit
 def select(
     sampled,
-    drafted,
     logprobs,  # [row, 1 + count], as are the candidates. The first of a row is of no use here.
     candidates,
     count,
@@ -50,4 +49,3 @@ def select(
             scores = tl.where(blocks == block, scores + gumbel(policy, 1, ids % BLOCK), NEVER)
         token = tl.sum(tl.where(places == tl.argmax(scores, 0), ids, 0))
         tl.store(sampled + row, token)
-        tl.store(drafted + row, token)

@@ -10,6 +10,8 @@ from .blocks import wait
 def unpack(
     message,
     sampled,
+    kept,
+    has_kept,
     tokens,
     positions,
     starts,
@@ -30,6 +32,9 @@ def unpack(
     offsets, table = firsts + groups * sequences, group * sequences + sequence
     start, end = tl.load(message + sequence), tl.load(message + sequence + 1)
     length = tl.load(message + sequences + 1 + sequence)
+    if has_kept != 0:
+        origin = tl.load(message + tl.load(offsets + groups * sequences) + sequence)
+        length += tl.load(kept + origin - 1, origin > 0, 0)
     first, offset = tl.load(firsts + table), tl.load(offsets + table)
 
     page_count = tl.load(offsets + table + 1) - offset
@@ -45,7 +50,9 @@ def unpack(
     tl.store(slots + group * slots_stride + rows, tl.where(length > 0, page * PAGE + position % PAGE, -1), is_row)
     if group == 0:
         token = tl.load(offsets + groups * sequences + 1 + rows, is_row, 0)
-        tl.store(tokens + rows, tl.where(token < 0, tl.load(sampled + (-1 - token), token < 0, 0), token), is_row)
+        drawn = -1 - token
+        drawn += tl.load(kept + drawn, (token < 0) & (has_kept != 0), 0)
+        tl.store(tokens + rows, tl.where(token < 0, tl.load(sampled + drawn, token < 0, 0), token), is_row)
         tl.store(positions + rows, position, is_row)
         tl.store(starts + sequence + 1, end)
         tl.store(lengths + sequence, length)

@@ -27,4 +27,4 @@ def test_a_drafter_that_is_always_wrong_is_tried_seldom_but_never_forgotten():
         if drafted := counts(DENSE, [acceptance.chance(0)])[0]:
             acceptance.record(0, drafted, 0)
             tries.append(step)
-    assert len(tries) < 70 and tries[-1] > 950
+    assert len(tries) < 35 and tries[-1] > 850

@@ -44,9 +44,9 @@ def passes(monkeypatch):
     """For each pass of a drafter: the positions that it drew, its logits, and its drafts."""
     seen, draw = [], Drafting._draw
 
-    def watched(drafting, draft, sampled, drafted):
-        draw(drafting, draft, sampled, drafted)
-        positions = draft.policies["position"].tolist()
+    def watched(drafting, draft, sampled):
+        draw(drafting, draft, sampled)
+        positions = (drafting._buffers.positions[: len(draft.policies)] + drafting._drafter.lookahead).tolist()
         seen.append((positions, *(x[: len(positions)].to("cpu", copy=True) for x in (drafting._logits, sampled))))
 
     monkeypatch.setattr(Drafting, "_draw", watched)
@@ -97,7 +97,7 @@ def test_mtp_matches_transformers_layer(with_mtp, device, passes):
     folder, head = with_mtp
     config = {"method": "mtp", "adaptive": False}
     llm = LLM(folder, device=device, kv_cache_tokens=256, max_num_batched_tokens=13, speculative_config=config)
-    (result,) = llm.generate(PROMPT, SamplingParams(max_tokens=20, temperature=3, seed=0, ignore_eos=True))
+    (result,) = llm.generate(PROMPT, SamplingParams(max_tokens=26, temperature=3, seed=0, ignore_eos=True))
     errors = []
     for positions, logits, drafts in (zip(*passes[first : first + 3], strict=True) for first in range(0, 15, 3)):
         tokens = (PROMPT + result.token_ids)[: positions[0][0]]
@@ -124,7 +124,7 @@ def test_no_bit_changes_with_drafts_that_are_right_wrong_or_mixed(name, with_mtp
     config |= {"adaptive": False, "quantization": "nvfp4" if name != "dflash2" else None}
     llm = LLM(folder, kv_cache_tokens=80, max_num_batched_tokens=30, speculative_config=config, **options)
     core = llm._engine._core
-    core.worker.shapes = core._speculator._shapes = replace(core.worker.shapes, graphs=True)  # pads on the CPU too
+    core.worker.shapes = core.speculator._shapes = replace(core.worker.shapes, graphs=True)  # pads on the CPU too
     assert llm.generate(prompts, params) == expected
     stats = llm.stats
     assert 0 < stats.accepted_tokens < stats.drafted_tokens and stats.preemptions and has_all_pages(llm)

@@ -55,7 +55,7 @@ def test_mixed_drafts_change_no_bit_under_any_policy_or_pressure(name, device, c
     foresee(monkeypatch, expected, lambda position: position % 5 == 0 or position % 7 == 0)
     llm = LLM(folder, speculative_config={"method": "ngram", "adaptive": False}, **PRESSED, **options)
     core = llm._engine._core
-    core.worker.shapes = core._speculator._shapes = replace(core.worker.shapes, graphs=True)  # pads on the CPU too
+    core.worker.shapes = core.speculator._shapes = replace(core.worker.shapes, graphs=True)  # pads on the CPU too
     assert llm.generate(prompts, params) == expected
     stats = llm.stats
     assert 20 < stats.accepted_tokens < stats.drafted_tokens and stats.preemptions and has_all_pages(llm)
@@ -72,7 +72,8 @@ def test_it_drafts_all_that_it_may_while_drafts_are_kept_and_gives_up_when_none_
     assert llm.generate([7], params) == expected
     stats = llm.stats
     if wrong:
-        assert stats.accepted_tokens == 0 < stats.drafted_tokens < stats.steps
+        assert stats.accepted_tokens == 0 < stats.drafted_tokens and llm.generate([7], params) == expected
+        assert llm.stats.drafted_tokens - stats.drafted_tokens < stats.steps / 8
     else:
         assert stats.accepted_tokens == stats.drafted_tokens and stats.steps <= 12
 

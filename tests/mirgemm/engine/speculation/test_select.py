@@ -20,8 +20,8 @@ def test_the_choice_has_the_noise_of_a_draw_from_the_whole_vocabulary(device):
     tokens, starts = (torch.tensor(each, dtype=torch.int32, device=device) for each in (range(rows), [0, 3, rows]))
     logits, projected = torch.randn(rows, vocab_size).to(device), torch.randn(rows, 320).bfloat16().to(device)
     arguments = logits, torch.from_numpy(policies.view(np.int32)).view(rows, -1).to(device), projected, selector
-    got, want = tokens.new_zeros(2, 2, rows)
+    got, want = tokens.new_zeros(2, rows)
     with interpreted() if device == "cpu" else nullcontext():
-        select(*arguments, tokens, starts, *got)
-    select.reference(*arguments, tokens, starts, *want)
-    assert torch.equal(got, want) and (got[0] != logits.argmax(1)).sum() > 4
+        select(*arguments, tokens, starts, got)
+    select.reference(*arguments, tokens, starts, want)
+    assert torch.equal(got, want) and (got != logits.argmax(1)).sum() > 4
