@@ -73,7 +73,7 @@ def test_it_drafts_all_that_it_may_while_drafts_are_kept_and_gives_up_when_none_
     stats = llm.stats
     if wrong:
         assert stats.accepted_tokens == 0 < stats.drafted_tokens and llm.generate([7], params) == expected
-        assert llm.stats.drafted_tokens - stats.drafted_tokens < stats.steps / 8
+        assert llm.stats.drafted_tokens - stats.drafted_tokens < stats.drafted_tokens / 5
     else:
         assert stats.accepted_tokens == stats.drafted_tokens and stats.steps <= 12
 
