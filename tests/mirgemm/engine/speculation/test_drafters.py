@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -68,6 +69,17 @@ def test_dflash_gives_its_authors_drafts(name, device, tmp_path, passes):
     clear = drafts >= 0
     assert clear.sum() >= 10 and torch.equal(got_drafts[clear].long(), drafts[clear])
     assert 3 <= llm.stats.accepted_tokens < llm.stats.drafted_tokens
+
+
+def test_a_block_is_the_same_whether_or_not_the_host_waits_for_each_round(device, tmp_path, passes):
+    config = {"method": "dflash", "model": write_drafter("dflash", tmp_path), "adaptive": False}
+    llm = LLM(TARGET, device=device, kv_cache_tokens=256, enable_prefix_caching=False, speculative_config=config)
+    params, runs = SamplingParams(max_tokens=30, temperature=6, seed=0, ignore_eos=True), []
+    for processors in [], [lambda _, logits: logits]:
+        passes.clear()
+        llm.generate(PROMPT, replace(params, logits_processors=processors))
+        runs.append([(positions, logits[1:].tolist(), drafts[1:].tolist()) for positions, logits, drafts in passes[:4]])
+    assert runs[0] == runs[1] and len({b[0][0] - a[0][0] for a, b in pairwise(runs[0])}) > 1
 
 
 @torch.no_grad()

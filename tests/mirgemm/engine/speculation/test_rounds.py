@@ -20,6 +20,7 @@ POLICIES = [
     {"prompt_logprobs": 1},
 ]
 TEXT_POLICIES = [{"regex": "[a-c]{20}"}, {"stop": list("aeiouAEIOU"), "min_tokens": 6}]
+FP8 = {"kv_cache_dtype": "fp8"}
 PRESSED = {"max_num_seqs": 6, "max_num_batched_tokens": 45, "kv_cache_tokens": 128}
 
 
@@ -60,6 +61,33 @@ def test_mixed_drafts_change_no_bit_under_any_policy_or_pressure(name, device, c
     stats = llm.stats
     assert 20 < stats.accepted_tokens < stats.drafted_tokens and stats.preemptions and has_all_pages(llm)
     assert stats.cached_tokens or name != "mistral-bf16"  # the others have too few prompts that share a page
+
+
+@pytest.mark.parametrize(("name", "fp8"), [("gptoss-mxfp4", True), ("qwen3_5", False)])
+def test_steps_that_are_packed_before_their_round_is_over_change_no_bit(
+    name, fp8, device, checkpoints, tmp_path, monkeypatch
+):
+    """With no edits of the logits the host never waits for a round, whether a round, a prefill or a decode follows."""
+    folder, params = checkpoints / name, policies([POLICIES[0], POLICIES[1], {"stop_token_ids": range(0, 128, 9)}] * 2)
+    if not folder.exists():
+        save(name, folder := tmp_path)
+    options = {"device": device, "deterministic": True, "max_model_len": 64} | (FP8 if fp8 else {})
+    expected = LLM(folder, kv_cache_tokens=1024, **options).generate(PROMPTS[:6], params)
+    foresee(monkeypatch, expected, lambda position: position % 7 == 0)
+    config = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 3}
+    llm = LLM(folder, speculative_config=config, **PRESSED | {"max_num_seqs": 4}, **options)
+    worker, followers = llm._engine._core.worker, set()
+    run = worker.run
+
+    def watched(step):
+        followers.add((step.follows_round, step.shape.verifies, step.shape.is_decode))
+        run(step)
+
+    monkeypatch.setattr(worker, "run", watched)
+    assert llm.generate(PROMPTS[:6], params) == expected
+    stats = llm.stats
+    assert 20 < stats.accepted_tokens < stats.drafted_tokens and stats.preemptions and has_all_pages(llm)
+    assert followers >= {(True, True, False), (True, False, False), (True, False, True)}
 
 
 @pytest.mark.parametrize("wrong", [False, True])
