@@ -74,7 +74,7 @@ def test_dflash_gives_its_authors_drafts(name, device, tmp_path, passes):
 def test_a_block_is_the_same_whether_or_not_the_host_waits_for_each_round(device, tmp_path, passes):
     config = {"method": "dflash", "model": write_drafter("dflash", tmp_path), "adaptive": False}
     llm = LLM(TARGET, device=device, kv_cache_tokens=256, enable_prefix_caching=False, speculative_config=config)
-    params, runs = SamplingParams(max_tokens=30, temperature=6, seed=0, ignore_eos=True), []
+    params, runs = SamplingParams(max_tokens=30, temperature=30, seed=0, ignore_eos=True), []
     for processors in [], [lambda _, logits: logits]:
         passes.clear()
         llm.generate(PROMPT, replace(params, logits_processors=processors))

@@ -20,7 +20,7 @@ POLICIES = [
     {"prompt_logprobs": 1},
 ]
 TEXT_POLICIES = [{"regex": "[a-c]{20}"}, {"stop": list("aeiouAEIOU"), "min_tokens": 6}]
-FP8 = {"kv_cache_dtype": "fp8"}
+FP8 = {"kv_cache_dtype": "fp8", "activations": "fp8"}
 PRESSED = {"max_num_seqs": 6, "max_num_batched_tokens": 45, "kv_cache_tokens": 128}
 
 
@@ -69,13 +69,14 @@ def test_steps_that_are_packed_before_their_round_is_over_change_no_bit(
 ):
     """With no edits of the logits the host never waits for a round, whether a round, a prefill or a decode follows."""
     folder, params = checkpoints / name, policies([POLICIES[0], POLICIES[1], {"stop_token_ids": range(0, 128, 9)}] * 2)
+    params = [replace(each, max_tokens=26 - 3 * row) for row, each in enumerate(params)]
     if not folder.exists():
         save(name, folder := tmp_path)
     options = {"device": device, "deterministic": True, "max_model_len": 64} | (FP8 if fp8 else {})
     expected = LLM(folder, kv_cache_tokens=1024, **options).generate(PROMPTS[:6], params)
     foresee(monkeypatch, expected, lambda position: position % 7 == 0)
     config = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 3}
-    llm = LLM(folder, speculative_config=config, **PRESSED | {"max_num_seqs": 4}, **options)
+    llm = LLM(folder, speculative_config=config, **PRESSED | {"max_num_seqs": 4, "kv_cache_tokens": 112}, **options)
     worker, followers = llm._engine._core.worker, set()
     run = worker.run
 
