@@ -42,7 +42,9 @@ class Case:
             self._x = QuantizedInput(x.format, x.codes.to(device), x.scales.to(device))
         self._before = _in_nan(tokens, form.out_features, spec.out_dtype, generator)
         residual = _inner(self._before, form.out_features) if spec.accumulate else None
-        self._expected = reference_matmul(x, weight, spec.out_dtype, residual, offsets).float()
+        # FP8 sums differ by enough to round many outputs the other way, so their reference is not rounded at all.
+        exact_type = torch.float32 if spec.input_format == "fp8" else spec.out_dtype
+        self._expected = reference_matmul(x, weight, exact_type, residual, offsets).float()
         weight = weight.to(device)
         self._weight = weight.followed_by(weight)  # so that the prefetch runs too
         self._offsets = None if offsets is None else offsets.to(device)
@@ -56,8 +58,12 @@ class Case:
         if not torch.equal(room.isnan(), self._before.isnan()):
             return math.inf
         errors = (_inner(room, width) - self._expected).norm(dim=1) / self._expected.norm(dim=1)
-        form = plan.spec.form  # a stock kernel rounds the two operands of a gate to BF16 as well
-        return float(errors.max()) / (3 if form.block_scaled and form.gate else 1)
+        return float(errors.max()) / _roundings(plan.spec)
+
+
+def _roundings(spec: Spec) -> int:
+    """Of about BF16's size. A stock kernel rounds a gate's two operands too, and FP8 tensor cores truncate sums."""
+    return 3 if spec.form.block_scaled and spec.form.gate else 2 if spec.input_format == "fp8" else 1
 
 
 def _in_nan(tokens: int, width: int, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

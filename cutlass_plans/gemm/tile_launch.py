@@ -16,12 +16,11 @@ from .tiles import Tile, expert_table_bytes
 _BAND_TOKENS = 2048  # so many tokens stay in L2, beside the rows of the weight that are multiplied with them
 _PREFETCH_BYTES = 8 << 20  # of an upcoming weight. More can hold up the kernels between the two GEMMs.
 _REMEMBERED_OPERANDS = 1024
-_EVEN_TILES = False  # no card has run them yet
 
 
 def _tile_tokens(spec: Spec, tile: Tile) -> int:
     """The tokens are spread evenly over their tiles. `wgmma` needs whole periods of the swizzle, which is 8 tokens."""
-    if spec.form.experts or tile.pair > 1 or not _EVEN_TILES:
+    if spec.form.experts or tile.pair > 1:
         return tile.tokens
     return round_up(ceil_div(spec.tokens, ceil_div(spec.tokens, tile.tokens)), 8 if tile.wgmma else 1)
 

@@ -1,7 +1,7 @@
 """Weight formats: what their codes mean, quantizing to them, and packing them for the kernels."""
 
 from .block_scaled import swizzle, swizzled_bytes
-from .encoding import Encoding, Gate, ZeroPoints, ceil_div, round_up
+from .encoding import ENCODINGS_BY_NAME, Encoding, Gate, ZeroPoints, ceil_div, round_up
 from .formats import FORMATS, FP4_GROUP, INT4_GROUPS
 from .overwriting import overwrite, packed_rows
 from .packing import LAYOUT_VERSION, Form, PackedWeight, pack, pack_as, pack_gated, stack_experts

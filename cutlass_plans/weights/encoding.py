@@ -81,6 +81,7 @@ ENCODINGS = (
     *(Encoding("int4", group, zero_points) for group in INT4_GROUPS for zero_points in get_args(ZeroPoints)),
 )
 FP8_ENCODINGS = tuple(encoding._replace(for_fp8=True) for encoding in ENCODINGS if encoding.format != "bf16")
+ENCODINGS_BY_NAME = {encoding.name: encoding for encoding in (*ENCODINGS, *FP8_ENCODINGS)}
 
 
 class _GateConstants(NamedTuple):

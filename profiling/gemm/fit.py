@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from cutlass_plans import Card, Gate, Spec, candidates
 from cutlass_plans.gemm import COSTS, Costs, Tile, TileCost, tile_key
-from cutlass_plans.weights import Encoding, Form
+from cutlass_plans.weights import ENCODINGS_BY_NAME, Form
 from mirgemm.profiling.errors import ProfilingError
 
 _GLOBALS = [field.name for field in fields(Costs) if field.name != "tiles"]
@@ -62,9 +62,10 @@ def read_cases(paths: Iterable[Path]) -> Iterator[Case]:
 
 
 def _case(line: dict[str, Any]) -> Case:
-    format, in_features, out_features, gated, experts = line["form"]
-    form = Form(Encoding(format), in_features, out_features, Gate.SILU if gated else None, experts)
+    encoding, in_features, out_features, gated, experts = line["form"]
+    form = Form(ENCODINGS_BY_NAME[encoding], in_features, out_features, Gate.SILU if gated else None, experts)
     spec = Spec(line["tokens"], form, torch.float32 if line["fp32"] else torch.bfloat16, line["after_gemm"])
+    spec = spec._replace(input_format=form.input_format)
     card = Card(multiprocessors=line["multiprocessors"])
     timed = {
         (choice.tile, choice.segment_steps, choice.split, choice.stream_k): line["us"][str(choice)]
