@@ -18,6 +18,7 @@ from .kernels.routing import route
 from .layers.feed_forward import FeedForward, Routed
 
 _LONG, _SHORT = 150, 12  # prompts: over several blocks of keys and chunks of any kernel, and within one
+_FAR = 1020  # a prefix after which a few rows get KV splits
 _VOCABULARY = 32  # the embeddings are cut to so many tokens, since the reference copies them
 
 
@@ -31,10 +32,11 @@ def exercise(decoder: Decoder, multiprocessors: int) -> None:
             _exercise_fp8_experts(layer.feed_forward.routed)
     kv_heads = [group.kind.kv_heads for group in decoder.page_groups if isinstance(group.kind, Pages)]
     crowd = 2 * multiprocessors // min(kv_heads, default=multiprocessors) + 1  # so many need no KV splits
-    batches = [(0, _LONG)], [(_LONG, _LONG + 1)], [(0, _SHORT)], [(_SHORT, _SHORT + 1), (0, 1)], [(0, 1)] * crowd
+    batches = [(0, _LONG)], [(_LONG, _LONG + 1)], [(0, _SHORT)], [(_SHORT, _SHORT + 1), (0, 1)]
     pages = empty_pages(decoder, ceil_div(_LONG + 1, PAGE_TOKENS))
-    for spans in batches:
-        pages = empty_pages(decoder, crowd) if len(spans) == crowd else pages
+    for spans in *batches, [(0, 1)] * crowd, [(_FAR, _FAR + _SHORT)]:
+        if spans not in batches:
+            pages = empty_pages(decoder, len(spans) + spans[0][1] // PAGE_TOKENS)
         # All layers of a group share one layer's pages. That changes the results, but not the kernels that give them.
         cache = [[own] * group.layers for own, group in zip(pages, decoder.page_groups, strict=True)]
         hidden = decoder.forward(batch_for(decoder, spans), cache)
@@ -82,7 +84,7 @@ def batch_for(decoder: Decoder, spans: list[tuple[int, int]]) -> Batch:
         return torch.tensor(values, dtype=torch.int32, device=decoder.device)
 
     rows = [(sequence, position) for sequence, span in enumerate(spans) for position in range(*span)]
-    width = round_up(ceil_div(_LONG + 1, PAGE_TOKENS), 4)
+    width = round_up(ceil_div(max(end for _, end in spans), PAGE_TOKENS), 4)
     paged = tensor([range(sequence, sequence + width) for sequence in range(len(spans))])
     states = tensor([[sequence] * 4 for sequence in range(len(spans))])
     return Batch(

@@ -8,6 +8,7 @@ from triton_interpreter import interpreted
 
 from cutlass_plans.gemm.multiply import gemm_kernels
 from cutlass_plans.runtime import TritonFunction
+from mirgemm.model.kernels.prefill import attend_prefill, prefill_kernel
 from mirgemm.model.layers import gemm
 
 
@@ -21,9 +22,14 @@ def recording(monkeypatch, arch):
         tokens = len(getattr(x, "codes", x))
         return torch.empty(tokens, weight.form.out_features, dtype=out_dtype) if residual is None else residual
 
+    def attend(q, heads, context, out=None):
+        launched.append([prefill_kernel(heads.description, arch)])
+        return torch.empty_like(q) if out is None else out
+
     with interpreted(), monkeypatch.context() as patch:
         patch.setattr(TritonFunction, "_run", lambda function, *_: launched.append([function.kernel(arch)]))
         patch.setattr(gemm, "matmul", multiply)
+        patch.setattr(attend_prefill, "reference", attend)  # the interpreter runs that in place of CUDA
         yield launched
 
 

@@ -12,9 +12,10 @@ from cutlass_plans.gemm import Card
 from cutlass_plans.runtime import CudaKernel, Kernel, fields
 from cutlass_plans.runtime.launch import Function, load
 from mirgemm.model.architectures.description import AttentionDescription
-from mirgemm.model.kernels.attention import attend, attend_kernels
+from mirgemm.model.kernels.attention import attend
 from mirgemm.model.kernels.dispatch import arch_of, with_reference
 from mirgemm.model.kernels.heads import COUNTERS, Context, Heads
+from mirgemm.model.kernels.prefill import attend_rows, attend_rows_kernels
 from mirgemm.model.kernels.rope import rope_kernels, rotate_and_store
 
 _MAX_ROWS = 65535  # the grid's limit
@@ -43,7 +44,7 @@ def store_and_attend(
     description, count = heads.description, context.decodes
     fused = 0 < count <= _MAX_ROWS and _is_fused(description, arch_of(q), deterministic)
     if not count or (context.is_decode and not fused):
-        return attend(rotate_and_store(q, k, v, heads, context), heads, context, deterministic)
+        return attend_rows(rotate_and_store(q, k, v, heads, context), heads, context, deterministic)
 
     # The decode kernels may write rows and slots that belong to the prefill, which therefore comes second.
     out = q.new_empty(len(q), description.heads * description.head_dim)
@@ -54,13 +55,13 @@ def store_and_attend(
         attend_decode(q[:count], k[:count], v[:count], heads, context.decode_part(), out[:count])
     q = rotate_and_store(q, k, v, heads, context)
     if not fused:
-        attend(q[:count], heads, context.decode_part(), deterministic, out[:count])
-    return attend(q, heads, context.prefill_part(), deterministic, out)
+        attend_rows(q[:count], heads, context.decode_part(), deterministic, out[:count])
+    return attend_rows(q, heads, context.prefill_part(), deterministic, out)
 
 
 def attention_kernels(description: AttentionDescription, arch: str, deterministic: bool) -> list[Kernel]:
     fused = _is_fused(description, arch, deterministic)
-    kernels = rope_kernels(description, arch) + attend_kernels(description, arch, deterministic, decode=not fused)
+    kernels = rope_kernels(description, arch) + attend_rows_kernels(description, arch, deterministic, decode=not fused)
     return kernels + [decode_kernel(description, arch, warps) for warps in _WARPS if fused]
 
 

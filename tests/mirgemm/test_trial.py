@@ -18,7 +18,7 @@ from mirgemm.binaries import all_kernels, engine_kernels
 from mirgemm.engine.kernels import trial as engine_trial
 from mirgemm.model import trial as model_trial
 from mirgemm.model.checkpoint import Checkpoint
-from mirgemm.model.kernels import decode, rows
+from mirgemm.model.kernels import decode, prefill, rows
 from mirgemm.model.kernels.comparison import Mismatch, compared
 from mirgemm.model.kernels.inputs import prepare
 from mirgemm.model.loading import Options, load, resolve
@@ -78,7 +78,7 @@ def test_the_engines_kernels_pass_and_each_would_be_missed(monkeypatch):
 def test_a_kernel_that_is_wrong_in_place_is_named(checkpoints, monkeypatch):
     decoder = decoder_of(checkpoints / "gemma3-bf16")
     with monkeypatch.context() as patch:
-        for module in rows, decode:
+        for module in rows, decode, prefill:
             for operation in (each for each in vars(module).values() if hasattr(each, "is_triton")):
                 patch.setattr(operation, "kernel", operation.reference)
         patch.setattr(prepare, "kernel", prepare.reference)

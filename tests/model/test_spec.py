@@ -45,6 +45,7 @@ def test_on_blackwell_a_w4a4_checkpoint_takes_the_listed_block_scaled_plans(monk
     monkeypatch.setattr("mirgemm.model.loading.target_of", lambda device: arch)
     monkeypatch.setattr("mirgemm.model.layers.building.target_of", lambda device: arch)
     monkeypatch.setattr("mirgemm.model.kernels.attention.arch_of", lambda tensor: arch)
+    monkeypatch.setattr("mirgemm.model.kernels.prefill.arch_of", lambda tensor: arch)
     monkeypatch.setattr("cutlass_plans.weights.repacking._rows", None)  # nothing is packed for Hopper first
     decoder, spec = load_decoder(checkpoint, Options(), "cpu"), resolve(checkpoint, Options(), arch)
     launched = launched_by(decoder, monkeypatch, arch)

@@ -12,8 +12,8 @@ from mirgemm.model.architectures import DeltaNetDescription
 from mirgemm.model.cache import PageGroup
 from mirgemm.model.drafters import DFlash, Drafter, DrafterFiles, open_dflash, open_mtp, resolve_drafter
 from mirgemm.model.journal import journal_bytes
-from mirgemm.model.kernels.attention import attend_kernels
 from mirgemm.model.kernels.delta_net import verifying_kernels
+from mirgemm.model.kernels.prefill import attend_rows_kernels
 from mirgemm.model.spec import ModelSpec
 from mirgemm.speculative_config import MOST_DRAFTS, SpeculativeConfig
 
@@ -97,5 +97,5 @@ def _verifying_kernels(spec: ModelSpec, arch: str) -> list[Kernel]:
         if isinstance(attention, DeltaNetDescription):
             kernels += verifying_kernels(attention, arch)
         else:
-            kernels += attend_kernels(attention, arch, spec.options.deterministic, decode=True)
+            kernels += attend_rows_kernels(attention, arch, spec.options.deterministic, decode=True)
     return kernels

@@ -1,0 +1,131 @@
+// Deals the work to persistent blocks. Only the GPU knows the batch's sizes, so one warp of each block derives the same
+// list from them, a lane for a sequence.
+//
+// A sequence with more keys than a block's share of the whole batch gets KV splits. These come first in the list, and
+// are no more than the blocks, so block b has at most one, which is item b. Further items go to whoever asks first.
+#pragma once
+
+#include "params.cuh"
+
+namespace mirgemm {
+
+constexpr int CACHED_BYTES = 24 << 20;  // of keys and values that stay in L2
+
+template <class C>
+class Schedule {
+  static constexpr int TOKENS = Shared<C>::TOKENS;
+
+  struct Sequence {
+    int start, count, length;
+
+    __device__ int query_tiles() const { return ceil_div(count, TOKENS); }
+  };
+
+  struct Cursor {
+    int sequence = 0, item = 0;  // the first of 32 sequences, and the items before them
+  };
+
+  const Params& p;
+  int share;  // in tiles of keys
+  int split_items = 0, items = 0;
+  Cursor cursor;
+
+ public:
+  __device__ explicit Schedule(const Params& p) : p(p) {
+    int tiles = 0;
+#pragma unroll 1
+    for (int first = 0; first < p.sequences; first += 32) {
+      const Sequence mine = read(first + lane());
+      tiles += mine.query_tiles() * C::KV_HEADS * key_tiles(mine);
+    }
+    share = max(ceil_div(__reduce_add_sync(~0u, tiles), gridDim.x), 2);
+#pragma unroll 1
+    for (int first = 0; first < p.sequences; first += 32) {
+      const Sequence mine = read(first + lane());
+      split_items += items_of(mine, true), items += items_of(mine, false);
+    }
+    split_items = __reduce_add_sync(~0u, split_items), items = split_items + __reduce_add_sync(~0u, items);
+  }
+
+  // Each item is followed by one call of this, so the counter wraps to zero with the last.
+  __device__ int next_item() const {
+    if (items <= gridDim.x) return items;
+    return gridDim.x + __shfl_sync(~0u, lane() == 0 ? atomicInc(p.ticket, items - 1) : 0, 0);
+  }
+
+  // One lane writes `work`. Items must be asked for in ascending order.
+  __device__ void describe(int item, Work& work) {
+    if (item >= items) {
+      if (lane() == 0) work.tokens = 0;
+      return;
+    }
+    const bool is_split = item < split_items;
+    if (!is_split) item -= split_items;
+    Sequence mine;
+    int own, through;  // the items of this lane's sequence, and those up to its end
+#pragma unroll 1
+    for (;; cursor.sequence += 32) {
+      mine = read(cursor.sequence + lane());
+      through = own = items_of(mine, is_split);
+      const int end = cursor.item + __reduce_add_sync(~0u, own);
+      if (item < end) break;
+      cursor.item = end;
+    }
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2)
+      if (const int earlier = __shfl_up_sync(~0u, through, distance); lane() >= distance) through += earlier;
+    const int index = item - cursor.item - (through - own);
+    if (index >= 0 && index < own) describe(cursor.sequence + lane(), mine, index, work);
+    if (is_split) cursor = {};
+  }
+
+ private:
+  __device__ Sequence read(int index) const {
+    if (index >= p.sequences) return {};
+    const int start = __ldg(p.starts + index);
+    return {start, __ldg(p.starts + index + 1) - start, __ldg(p.lengths + index)};
+  }
+
+  __device__ int key_tiles(const Sequence& sequence) const {
+    return ceil_div(min(sequence.length, p.window + TOKENS), C::KEYS);
+  }
+
+  __device__ int splits_of(const Sequence& sequence) const {
+    const unsigned tiles = key_tiles(sequence);
+    return tiles < max(2 * share, 2 * 2 + 2) ? 1 : min(tiles / share, 32);
+  }
+
+  __device__ int items_of(const Sequence& sequence, bool is_split) const {
+    const int splits = splits_of(sequence);
+    return splits > 1 == is_split ? sequence.query_tiles() * C::KV_HEADS * splits : 0;
+  }
+
+  // A sequence's last rows see the most keys, and go first. If its pages do not fit in L2, its KV heads go one by one.
+  __device__ void describe(int number, const Sequence& sequence, unsigned index, Work& work) const {
+    constexpr int TILE_BYTES = C::KV_HEADS * 2 * C::KEYS * C::DIM * (C::FP8 ? 1 : 2);
+    const unsigned splits = splits_of(sequence), split = index % splits, query_tiles = sequence.query_tiles();
+    index /= splits;
+    const bool cached = key_tiles(sequence) <= CACHED_BYTES / TILE_BYTES;
+    const int kv_head = cached ? index % C::KV_HEADS : index / query_tiles;
+    const int skipped = (query_tiles - 1 - (cached ? index / C::KV_HEADS : index % query_tiles)) * TOKENS;
+    const int tokens = min(sequence.count - skipped, TOKENS);
+    const int prefix = sequence.length - sequence.count, position = prefix + skipped;  // negative for padding
+    const int begin = max(position + 1 - p.window, 0), end = C::CAUSAL ? max(position + tokens, 0) : sequence.length;
+    const int first_tile = begin / C::KEYS, tiles = ceil_div(end, C::KEYS) - first_tile;
+    work = {tokens,
+            number,
+            kv_head,
+            sequence.start + skipped,
+            position,
+            max(prefix + 1 - p.window, 0),
+            sequence.length,
+            begin,
+            end,
+            int(first_tile + tiles * split / splits),
+            int(first_tile + tiles * (split + 1) / splits),
+            int(split),
+            int(splits)};
+  }
+};
+
+}  // namespace mirgemm
