@@ -3,11 +3,11 @@
 import math
 import random
 import reprlib
-from array import array
+import struct
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -107,12 +107,12 @@ class Frontend:
         try:
             if isinstance(given, bytes | Mapping) or (given and isinstance(given[0], bool)):
                 raise TypeError
-            tokens = array("q", list(given))
-        except (TypeError, OverflowError):
+            given = list(given)
+            tokens = np.frombuffer(struct.pack(f"{len(given)}q", *given), np.int64)
+        except (TypeError, struct.error):
             raise ValueError(f"{subject} must be {expected}, not {reprlib.repr(given)}.") from None
-        if tokens:  # NumPy takes a long prompt's extremes many times faster than Python does
-            self._check_range((int(np.min(tokens)), int(np.max(tokens))), subject)
-        return tokens.tolist()
+        self._check_range((tokens.min(initial=0), tokens.max(initial=0)), subject)
+        return cast(list[int], tokens.tolist())
 
     def _check_range(self, tokens: Collection[int], subject: str) -> None:
         for token in min(tokens, default=0), max(tokens, default=0):

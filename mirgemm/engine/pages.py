@@ -3,7 +3,7 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from typing import TYPE_CHECKING
 
 from mirgemm.model.cache import Layout, Pages
@@ -77,13 +77,14 @@ class PagePool:
         self.held += 1
         return page
 
-    def hold(self, page: int) -> int:
-        """Adds a holder to a page that is held or idle."""
-        if not self.holders[page]:
-            del self.idle[self._keys[page]]
-            self.held += 1
-        self.holders[page] += 1
-        return page
+    def hold(self, pages: Iterable[int]) -> None:
+        """Adds a holder to pages that are held or idle."""
+        holders = self.holders
+        for page in pages:
+            if not holders[page]:
+                del self.idle[self._keys[page]]
+                self.held += 1
+            holders[page] += 1
 
     def release(self, pages: Iterable[int]) -> None:
         now = next(self.arena.clock)
@@ -104,6 +105,10 @@ class PagePool:
 
     def find(self, key: bytes) -> int | None:
         return self._pages.get(key)
+
+    def find_leading(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages with these keys, up to the first that is missing."""
+        return list(map(self._pages.__getitem__, takewhile(self._pages.__contains__, keys)))
 
     def is_writable(self, page: int) -> bool:
         return self.holders[page] == 1 and page not in self._keys

@@ -27,26 +27,17 @@ class Match(NamedTuple):
 class PrefixCache:
     def __init__(self, arena: Arena, enabled: bool) -> None:
         self._arena, self.enabled = arena, enabled
-        self._paged = [pool for pool in arena.pools if not pool.is_state]
+        self._unwindowed = [pool for pool in arena.pools if not pool.is_state and pool.window is None]
+        self._windowed = [pool for pool in arena.pools if pool.window is not None]
         self._states = [pool for pool in arena.pools if pool.is_state]
 
     def match(self, sequence: TokenSequence) -> Match:
         count = min(sequence.reusable, sequence.length - 1) // PAGE_TOKENS if self.enabled else 0
         keys = sequence.page_keys(count)[:count]
-        usable, seen, run_starts = 0, 0, [0] * len(self._paged)
-        for count, key in enumerate(keys, 1):
-            complete = True
-            for group, pool in enumerate(self._paged):
-                if pool.find(key) is None:
-                    if pool.window is None:
-                        return Match(keys, usable, seen)
-                    run_starts[group] = count
-                complete &= run_starts[group] <= first_needed(count * PAGE_TOKENS, pool.window)
-            if complete:
-                seen = count
-                if not self._states or all(pool.find(key) is not None for pool in self._states):
-                    usable = count
-        return Match(keys, usable, seen)
+        count = min([count, *(len(pool.find_leading(keys)) for pool in self._unwindowed)])
+        seen = next((end for end in range(count, 0, -1) if self._has_windows(keys, end)), 0)
+        with_states = (end for end in range(seen, 0, -1) if self._has_states(keys[end - 1]))
+        return Match(keys, next((end for end in with_states if self._has_windows(keys, end)), 0), seen)
 
     def awaited_key(self, match: Match) -> bytes | None:
         """If another sequence is computing the page with this key, waiting for it beats computing it twice."""
@@ -64,7 +55,7 @@ class PrefixCache:
         sequence.published = match.usable
         for pool in self._arena.pools:
             first = max(match.usable - 1, 0) if pool.is_state else first_needed(start, pool.window)
-            pages = [page for key in match.keys[first : match.usable] if (page := pool.find(key)) is not None]
+            pages = pool.find_leading(match.keys[first : match.usable])
             sequence.tables.append(StateTable(pool, pages) if pool.is_state else PageTable(pool, pages, first))
         sequence.snapshots = _snapshots(sequence, match) if self._states and self.enabled else []
 
@@ -89,6 +80,17 @@ class PrefixCache:
         in_answer = position > sequence.prompt_length and position % _ANSWER_INTERVAL == 0
         if self._states and (planned or in_answer) and position == full * PAGE_TOKENS:
             self._keep_states(sequence, keys[full - 1])
+
+    def _has_windows(self, keys: list[bytes], count: int) -> bool:
+        """Whether the windowed groups have all that the token after `count` pages needs."""
+        return all(
+            pool.find(keys[index]) is not None
+            for pool in self._windowed
+            for index in range(first_needed(count * PAGE_TOKENS, pool.window), count)
+        )
+
+    def _has_states(self, key: bytes) -> bool:
+        return all(pool.find(key) is not None for pool in self._states)
 
     def _keep_states(self, sequence: TokenSequence, key: bytes) -> None:
         """Unless there is no room for the sequence to go on in other pages."""

@@ -175,8 +175,8 @@ class Scheduler(Generic[S]):
                 more.append(1 + bool(match.usable) + forks)
                 continue
             # Windowed pages that others hold too stay held when it moves on, so they are no saving.
-            shared = map(pool.find, match.keys[: match.usable] if pool.window is None else ())
-            held = sum([page is not None and pool.holders[page] > 0 for page in shared])
+            shared = pool.find_leading(match.keys[: match.usable] if pool.window is None else ())
+            held = sum([pool.holders[page] > 0 for page in shared])
             more.append(most_pages(sequence.length, pool.window, self.max_tokens) - held + len(self.running) + forks)
         if not self.arena.fits(more):
             return False

@@ -29,7 +29,8 @@ class PageTable:
 
     def __init__(self, pool: PagePool, shared: Iterable[int] = (), first: int = 0) -> None:
         self.pool, self.first = pool, first
-        self.pages = array("i", map(pool.hold, shared))
+        self.pages = array("i", shared)
+        pool.hold(self.pages)
         pool.tables.add(self)
 
     def lacks(self, start: int, end: int) -> int:
