@@ -12,7 +12,6 @@ from cutlass_plans.weights import Gate
 from .architectures import AttentionDescription, DeltaNetDescription, FeedForwardDescription, Routing, parts
 from .architectures.parts import Parts, Vector
 from .decoder import Decoder, Layer, page_groups
-from .kernels.decode import attention_kernels
 from .kernels.delta_net import delta_net_kernels
 from .kernels.delta_reference import DeltaHeads
 from .kernels.heads import E4M3_MAX, Heads
@@ -21,6 +20,7 @@ from .kernels.router import router_kernels
 from .kernels.routing import combine_kernels, routing_kernels
 from .kernels.rows import Norm, add_normed_kernels, embed_kernels, multiply_by_gate_kernels, soft_cap_kernels
 from .kernels.shared_expert import ExpertNorms, shared_expert_kernels
+from .kernels.store_and_attend import attention_kernels
 from .layers.attention import Attention, DeltaNet
 from .layers.feed_forward import AnyFeedForward, Experts, FeedForward, GatedSharedExperts, NormedSharedExperts, Routed
 from .layers.per_layer import PerLayerInput, PerLayerTable

@@ -22,8 +22,8 @@ def recording(monkeypatch, arch):
         tokens = len(getattr(x, "codes", x))
         return torch.empty(tokens, weight.form.out_features, dtype=out_dtype) if residual is None else residual
 
-    def attend(q, heads, context, out=None):
-        launched.append([prefill_kernel(heads.description, arch)])
+    def attend(q, heads, context, out, deterministic):
+        launched.append([prefill_kernel(heads.description, arch, deterministic)])
         return torch.empty_like(q) if out is None else out
 
     with interpreted(), monkeypatch.context() as patch:

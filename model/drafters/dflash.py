@@ -14,11 +14,11 @@ from torch import Tensor
 from ..batch import Batch
 from ..cache import Cache
 from ..decoder import Decoder
-from ..kernels.decode import store_and_attend
 from ..kernels.drafting import convolve_block, copy_rows
 from ..kernels.heads import Context
 from ..kernels.inputs import prepare
 from ..kernels.rows import Norm, embed, soft_cap
+from ..kernels.store_and_attend import store_and_attend
 from ..layers.attention import Attention
 from ..layers.feed_forward import FeedForward
 from ..layers.projection import Projection

@@ -1,6 +1,11 @@
-"""A decode step's norms, RoPE, store and attention as one launch, for the usual head sizes."""
+"""A decode step's norms, RoPE, store and attention as one launch, on Hopper, for the usual head sizes.
+
+`attend_decode` divides the keys as suits the batch. `attend_deterministic` gives a row the bits that it gets from
+`rotate_rows` and the deterministic `attend_prefill`.
+"""
 
 import math
+from collections.abc import Callable
 from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -9,70 +14,34 @@ import torch
 from torch import Tensor
 
 from cutlass_plans.gemm import Card
-from cutlass_plans.runtime import CudaKernel, Kernel, fields
+from cutlass_plans.runtime import TARGETS, CudaKernel, fields
 from cutlass_plans.runtime.launch import Function, load
 from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.kernels.attention import attend
-from mirgemm.model.kernels.dispatch import arch_of, with_reference
+from mirgemm.model.kernels.dispatch import with_reference
 from mirgemm.model.kernels.heads import COUNTERS, Context, Heads
-from mirgemm.model.kernels.prefill import attend_rows, attend_rows_kernels
-from mirgemm.model.kernels.rope import rope_kernels, rotate_and_store
+from mirgemm.model.kernels.prefill import FIXED_SPLITS, fixed_split_constants
+from mirgemm.model.kernels.rope import rotate_and_store
 
-_MAX_ROWS = 65535  # the grid's limit
+MOST_ROWS = 65535  # the grid's limit
+WARPS = (8, 4)  # of a block of `attend_decode`
 _RESIDENT_WARPS = {64: 16, 128: 16, 256: 8}  # on a multiprocessor, by head size: a warp holds a page in its registers
-_WARPS = (8, 4)  # of a block
 _MAX_SPLIT = 6  # blocks of a cluster
 _MAX_PARTS = 16  # clusters that share a long sequence
 _BUSY_WARPS = 12  # for each multiprocessor. Fewer are spread unevenly, and more clusters do not all fit at once.
+_APART_BELOW = 256  # blocks of `attend_deterministic`: from here on they fill the GPU with all KV splits in one
+_PREFETCHED_BYTES = 24 << 20  # that stay in L2 until they are read
 
 
 class _Params(Structure):
     """The twin of `Params` in csrc/decode_params.cuh."""
 
     _fields_ = (
-        *fields(c_void_p, "out pages partials arrivals q k v table lengths slots frequencies sinks q_weight k_weight"),
+        *fields(c_void_p, "out pages partials arrivals q k v table lengths slots positions"),
+        *fields(c_void_p, "frequencies sinks q_weight k_weight kv_scales"),
         *fields(c_int64, "q_stride k_stride v_stride table_stride"),
-        *fields(c_int, "window split"),
+        *fields(c_int, "window split prefetched"),
         *fields(c_float, "scale rope_scale eps query_beta"),
-    )
-
-
-def store_and_attend(
-    q: Tensor, k: Tensor | None, v: Tensor | None, heads: Heads, context: Context, deterministic: bool
-) -> Tensor:
-    """All between the projections but a gate, in as few launches as the batch allows. See `rotate_and_store`."""
-    description, count = heads.description, context.decodes
-    fused = 0 < count <= _MAX_ROWS and _is_fused(description, arch_of(q), deterministic)
-    if not count or (context.is_decode and not fused):
-        return attend_rows(rotate_and_store(q, k, v, heads, context), heads, context, deterministic)
-
-    # The decode kernels may write rows and slots that belong to the prefill, which therefore comes second.
-    out = q.new_empty(len(q), description.heads * description.head_dim)
-    if fused:
-        assert k is not None and v is not None
-        if context.is_decode:
-            return attend_decode(q, k, v, heads, context, out)
-        attend_decode(q[:count], k[:count], v[:count], heads, context.decode_part(), out[:count])
-    q = rotate_and_store(q, k, v, heads, context)
-    if not fused:
-        attend_rows(q[:count], heads, context.decode_part(), deterministic, out[:count])
-    return attend_rows(q, heads, context.prefill_part(), deterministic, out)
-
-
-def attention_kernels(description: AttentionDescription, arch: str, deterministic: bool) -> list[Kernel]:
-    fused = _is_fused(description, arch, deterministic)
-    kernels = rope_kernels(description, arch) + attend_rows_kernels(description, arch, deterministic, decode=not fused)
-    return kernels + [decode_kernel(description, arch, warps) for warps in _WARPS if fused]
-
-
-def _is_fused(description: AttentionDescription, arch: str, deterministic: bool) -> bool:
-    """Its order of summation is not that of prefill, and it is tuned for Hopper alone."""
-    return (
-        description.head_dim in _RESIDENT_WARPS
-        and description.kv_source is None
-        and arch == "sm_90a"
-        and not deterministic
-        and not description.fp8_cache
     )
 
 
@@ -83,54 +52,92 @@ def _reference(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, 
 
 @with_reference(_reference, is_triton=False)
 def attend_decode(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, out: Tensor | None = None) -> Tensor:
-    description, rows, scaling = heads.description, q.shape[0], heads.description.query_scaling
+    description, rows, device = heads.description, q.shape[0], q.get_device()
     out = q.new_empty(rows, description.heads * description.head_dim) if out is None else out
-    clusters, card = description.heads // _heads_of_a_block(description), Card.of(q.get_device())
-    warps, split, parts = divide_keys(min(card.multiprocessors, COUNTERS) / (rows * clusters))
+    clusters = description.heads // _heads_of_a_block(description)
+    warps, split, parts = divide_keys(min(Card.of(device).multiprocessors, COUNTERS) / (rows * clusters))
     partials = q.new_empty(parts, out.numel() // 2, 4, dtype=torch.float32) if parts > 1 else None
-    function = _loaded(description, q.get_device(), warps)
-    tensors = (out, context.pages, partials, heads.arrivals, q, k, v, context.table, context.lengths, context.slots)
-    constants = (heads.frequencies, heads.sinks, heads.q_weight, heads.k_weight)
-    params = _Params(
-        *(0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *constants)),
-        *(q.stride(0), k.stride(0), v.stride(0), context.table.stride(0)),
-        *(heads.window, split, heads.scale, description.rope.scale, heads.eps, scaling.beta if scaling else 0.0),
-    )
-    function.launch((split * parts, clusters, rows), params, cluster=split)
+    params = _params(out, partials, q, k, v, heads, context)
+    params.split = split
+    _loaded(decode_kernel, description, device, warps).launch((split * parts, clusters, rows), params, cluster=split)
+    return out
+
+
+@with_reference(_reference, is_triton=False)
+def attend_deterministic(
+    q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context, out: Tensor | None = None
+) -> Tensor:
+    description, rows, pages = heads.description, q.shape[0], context.pages
+    out = q.new_empty(rows, description.heads * description.head_dim) if out is None else out
+    blocks = description.heads // _heads_of_a_block(description)
+    splits = FIXED_SPLITS if rows * blocks < _APART_BELOW else 1
+    shape = rows * blocks, splits, 8, description.head_dim // 2, 4
+    params = _params(out, q.new_empty(shape, dtype=torch.float32) if splits > 1 else None, q, k, v, heads, context)
+    params.prefetched = _PREFETCHED_BYTES // (rows * pages.stride(0) * pages.itemsize)
+    _loaded(deterministic_kernel, description, q.get_device()).launch((blocks, rows, splits), params)
+    return out
+
+
+@with_reference(rotate_and_store.reference, is_triton=False)
+def rotate_rows(q: Tensor, k: Tensor | None, v: Tensor | None, heads: Heads, context: Context) -> Tensor:
+    """`rotate_and_store`, with the bits of the decode kernels."""
+    assert k is not None and v is not None
+    description, rows = heads.description, q.shape[0]
+    out = q.new_empty(rows, description.heads * description.head_dim)
+    params = _params(out, None, q, k, v, heads, context)
+    _loaded(rotate_kernel, description, q.get_device()).launch((rows, 1, 1), params)
     return out
 
 
 def divide_keys(multiprocessors: float) -> tuple[int, int, int]:
     """The warps of a block, blocks of a cluster and clusters, for heads that have this share of the card."""
     if multiprocessors < 0.5:
-        return min(_WARPS), 1, 1
+        return min(WARPS), 1, 1
     wanted = _BUSY_WARPS * multiprocessors
-    warps, split = max(((each, min(max(int(wanted / each), 1), _MAX_SPLIT)) for each in _WARPS), key=math.prod)
+    warps, split = max(((each, min(max(int(wanted / each), 1), _MAX_SPLIT)) for each in WARPS), key=math.prod)
     return warps, split, min(max(int(wanted / (warps * _MAX_SPLIT)), 1), _MAX_PARTS)
 
 
 def decode_kernel(description: AttentionDescription, arch: str, warps: int) -> CudaKernel:
     heads, dim = _heads_of_a_block(description), description.head_dim
     shared_bytes = 2 * (heads + 2) * dim + 8 * heads * dim + 16 * _MAX_SPLIT + 8 * warps * heads * (dim // 2 + 2)
+    blocks, own = _RESIDENT_WARPS[dim] // warps, {"MAX_SPLIT": _MAX_SPLIT, "MAX_PARTS": _MAX_PARTS}
+    return _kernel("attend_decode", description, arch, warps, blocks, shared_bytes, **own)
+
+
+def deterministic_kernel(description: AttentionDescription, arch: str) -> CudaKernel:
+    heads, dim, own = _heads_of_a_block(description), description.head_dim, fixed_split_constants(description)
+    stage_bytes = own["KEYS"] * (dim * (1 if description.fp8_cache else 2) + 16)
+    shared_bytes = 3 * stage_bytes + 32 * (own["KEYS"] + 8) + 2 * (heads + 2) * dim
+    warps = 8 if description.fp8_cache and dim == 128 else 4  # more warps share the conversion
+    blocks = min(TARGETS[arch].shared_bytes // shared_bytes, 16 // warps)
+    return _kernel("attend_deterministic", description, arch, warps, blocks, shared_bytes, **own)
+
+
+def rotate_kernel(description: AttentionDescription, arch: str) -> CudaKernel:
+    return _kernel("rotate_rows", description, arch, warps=8, blocks=1, shared_bytes=0)
+
+
+def _kernel(
+    function: str, description: AttentionDescription, arch: str, warps: int, blocks: int, shared_bytes: int, **own: int
+) -> CudaKernel:
     constants = {
-        "HEADS": heads,
+        "HEADS": _heads_of_a_block(description),
         "GROUP": description.heads // description.kv_heads,
         "KV_HEADS": description.kv_heads,
-        "DIM": dim,
+        "DIM": description.head_dim,
+        "FP8": description.fp8_cache,
         "TURNING": len(description.rope.frequencies),
         "QK_NORM": description.qk_norm,
         "VALUE_NORM": description.value_norm,
         "QUERY_STEP": description.query_step,
         "QUERY_PERIOD": description.query_scaling.period if description.query_scaling else 0,
         "WARPS": warps,
-        "MAX_SPLIT": _MAX_SPLIT,
-        "MAX_PARTS": _MAX_PARTS,
         "SHARED_BYTES": shared_bytes,
+        **own,
     }
-    folder, blocks = Path(__file__).with_name("csrc"), _RESIDENT_WARPS[dim] // warps
-    return CudaKernel(
-        folder, "attend_decode", _Params, tuple(constants.items()), 32 * warps, blocks, shared_bytes, arch
-    )
+    folder = Path(__file__).with_name("csrc")
+    return CudaKernel(folder, function, _Params, tuple(constants.items()), 32 * warps, blocks, shared_bytes, arch)
 
 
 def _heads_of_a_block(description: AttentionDescription) -> int:
@@ -138,6 +145,20 @@ def _heads_of_a_block(description: AttentionDescription) -> int:
     return max(heads for heads in range(1, 9) if group % heads == 0)
 
 
+def _params(
+    out: Tensor, partials: Tensor | None, q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context
+) -> _Params:
+    rope_scale, scaling = heads.description.rope.scale, heads.description.query_scaling
+    tensors = (out, context.pages, partials, heads.arrivals, q, k, v)
+    batch = (context.table, context.lengths, context.slots, context.positions)
+    constants = (heads.frequencies, heads.sinks, heads.q_weight, heads.k_weight, heads.kv_scales)
+    return _Params(
+        *(0 if tensor is None else tensor.data_ptr() for tensor in (*tensors, *batch, *constants)),
+        *(q.stride(0), k.stride(0), v.stride(0), context.table.stride(0)),
+        *(heads.window, 1, 0, heads.scale, rope_scale, heads.eps, scaling.beta if scaling else 0.0),
+    )
+
+
 @cache
-def _loaded(description: AttentionDescription, device: int, warps: int) -> Function:
-    return load(decode_kernel(description, Card.of(device).arch, warps), device, (_Params,))
+def _loaded(kernel: Callable[..., CudaKernel], description: AttentionDescription, device: int, *more: int) -> Function:
+    return load(kernel(description, Card.of(device).arch, *more), device, (_Params,))

@@ -12,7 +12,7 @@ from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.batch import Batch
 
 LOG2_E = math.log2(math.e)  # the kernels' softmax is in base 2
-COUNTERS = 256  # at least one for each multiprocessor
+COUNTERS = 1024  # at least four for each multiprocessor
 E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
 _NO_WINDOW = 1 << 30
 

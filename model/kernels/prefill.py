@@ -35,6 +35,7 @@ _TILES = {
     (256, False): Tile(2, 64, 2, 1, True),
     (256, True): Tile(2, 64, 2, 1, True),
 }
+FIXED_SPLITS, _RUN_KEYS = 8, 512  # of `deterministic`: see csrc/prefill/splits.cuh
 
 
 class _Params(Structure):
@@ -53,8 +54,8 @@ def attend_rows(
     q: Tensor, heads: Heads, context: Context, deterministic: bool = False, out: Tensor | None = None
 ) -> Tensor:
     """`attend`, by the quickest kernel that serves these heads."""
-    if _is_served(heads.description, arch_of(q), deterministic):
-        return attend_prefill(q, heads, context, out)
+    if is_served(heads.description, arch_of(q)):
+        return attend_prefill(q, heads, context, out, deterministic)
     return attend(q, heads, context, deterministic, out)
 
 
@@ -62,27 +63,29 @@ def attend_rows_kernels(
     description: AttentionDescription, arch: str, deterministic: bool, decode: bool
 ) -> list[Kernel]:
     """`decode` says whether `attend_rows` will be given batches that decode or verify too."""
-    if _is_served(description, arch, deterministic):
-        return [prefill_kernel(description, arch)]
+    if is_served(description, arch):
+        return [prefill_kernel(description, arch, deterministic)]
     return attend_kernels(description, arch, deterministic, decode)
 
 
-def _is_served(description: AttentionDescription, arch: str, deterministic: bool) -> bool:
-    """Its KV splits depend on the batch."""
+def is_served(description: AttentionDescription, arch: str) -> bool:
     return (
         (description.head_dim, description.fp8_cache) in _TILES
         and description.heads <= min(128, 64 * description.kv_heads)
         and arch == "sm_90a"
-        and not deterministic
     )
 
 
-def _reference(q: Tensor, heads: Heads, context: Context, out: Tensor | None = None) -> Tensor:
+def _reference(
+    q: Tensor, heads: Heads, context: Context, out: Tensor | None = None, deterministic: bool = False
+) -> Tensor:
     return reference_attention(q, heads, context, out=out)
 
 
 @with_reference(_reference, is_triton=False)
-def attend_prefill(q: Tensor, heads: Heads, context: Context, out: Tensor | None = None) -> Tensor:
+def attend_prefill(
+    q: Tensor, heads: Heads, context: Context, out: Tensor | None = None, deterministic: bool = False
+) -> Tensor:
     """As `attend`. The kernel itself splits the keys of sequences that would leave the GPU idle."""
     description, device, pages = heads.description, q.get_device(), context.pages
     dim, group, rows = (
@@ -90,24 +93,25 @@ def attend_prefill(q: Tensor, heads: Heads, context: Context, out: Tensor | None
         description.heads // description.kv_heads,
         64 * _tile(description).warpgroups,
     )
-    blocks = min(Card.of(device).multiprocessors, COUNTERS - 1)  # the last counter hands out the work
+    # Up to half as many works as blocks have KV splits. Each split has a counter, and the last one hands out the work.
+    blocks = min(Card.of(device).multiprocessors, (COUNTERS - 1) // (FIXED_SPLITS // 2))
     out = torch.empty_like(q) if out is None else out
-    partials = q.new_empty(blocks, rows, dim + 8, dtype=torch.float32)
+    partials = q.new_empty(blocks * (1 + deterministic * FIXED_SPLITS // 2), rows, dim + 8, dtype=torch.float32)
     sizes, box = (dim, description.heads, q.shape[0]), (64, group, rows // group)
     q_map = encode_tensor_map(device, q.data_ptr(), 2, sizes, (dim, q.stride(0)), box, 128)
     page_map = TensorMap() if description.fp8_cache else _map_pages(device, pages)
     tensors = out, pages, partials, heads.arrivals
     batch = context.table, context.starts, context.lengths, heads.sinks, heads.kv_scales
     params = _Params(
-        *(q_map, page_map, *(tensor.data_ptr() for tensor in tensors), heads.arrivals.data_ptr() + 4 * blocks),
+        *(q_map, page_map, *(tensor.data_ptr() for tensor in tensors), heads.arrivals.data_ptr() + 4 * (COUNTERS - 1)),
         *(tensor.data_ptr() for tensor in batch),
         *(context.table.stride(0), context.lengths.shape[0], heads.window, heads.scale),
     )
-    _loaded(description, device).launch((blocks, 1, 1), params)
+    _loaded(description, device, deterministic).launch((blocks, 1, 1), params)
     return out
 
 
-def prefill_kernel(description: AttentionDescription, arch: str) -> CudaKernel:
+def prefill_kernel(description: AttentionDescription, arch: str, deterministic: bool = False) -> CudaKernel:
     tile, dim, fp8 = _tile(description), description.head_dim, description.fp8_cache
     operands = 2 * dim * (64 * tile.warpgroups * tile.query_stages + tile.keys * (2 * tile.stages + fp8))
     shared_bytes = operands + 4 * (description.heads + 2 * description.kv_heads) + 1024
@@ -117,11 +121,18 @@ def prefill_kernel(description: AttentionDescription, arch: str) -> CudaKernel:
         "KV_HEADS": description.kv_heads,
         "CAUSAL": description.causal,
         "FP8": fp8,
+        "FIXED": deterministic,
+        **fixed_split_constants(description),
         **{name.upper(): value for name, value in tile._asdict().items()},
         "SHARED_BYTES": shared_bytes,
     }
     folder, threads = Path(__file__).with_name("csrc") / "prefill", 128 * (tile.warpgroups + 1)
     return CudaKernel(folder, "attend_prefill", _Params, tuple(constants.items()), threads, 1, shared_bytes, arch)
+
+
+def fixed_split_constants(description: AttentionDescription) -> dict[str, int]:
+    """They decide the order of a deterministic row's sums."""
+    return {"KEYS": _tile(description).keys, "RUN_KEYS": _RUN_KEYS, "SPLITS": FIXED_SPLITS}
 
 
 def _tile(description: AttentionDescription) -> Tile:
@@ -136,5 +147,5 @@ def _map_pages(device: int, pages: Tensor) -> "Array[c_uint64]":
 
 
 @cache
-def _loaded(description: AttentionDescription, device: int) -> Function:
-    return load(prefill_kernel(description, Card.of(device).arch), device, (_Params,))
+def _loaded(description: AttentionDescription, device: int, deterministic: bool) -> Function:
+    return load(prefill_kernel(description, Card.of(device).arch, deterministic), device, (_Params,))

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..kernels.decode import store_and_attend
 from ..kernels.delta_net import delta_net
 from ..kernels.delta_reference import DeltaHeads
 from ..kernels.heads import Context, Heads
 from ..kernels.rows import Norm, multiply_by_gate
+from ..kernels.store_and_attend import store_and_attend
 from .projection import Projection
 from .residual import Residual
 

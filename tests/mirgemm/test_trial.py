@@ -24,19 +24,13 @@ from mirgemm.model.kernels.inputs import prepare
 from mirgemm.model.loading import Options, load, resolve
 
 
-@pytest.fixture
-def unfused(monkeypatch):
-    """The fused decode kernel is CUDA, which the interpreter cannot run."""
-    monkeypatch.setattr(decode, "_is_fused", lambda *_: False)
-
-
 def decoder_of(folder, **options):
     return load(resolve(Checkpoint.open(folder), Options(**options), None), "cpu")
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("name", ["gemma4-bf16", "gptoss-mxfp4", "qwen3_5_moe"])
-def test_the_trial_launches_every_triton_kernel(name, deterministic, checkpoints, tmp_path, monkeypatch, unfused):
+def test_the_trial_launches_every_triton_kernel(name, deterministic, checkpoints, tmp_path, monkeypatch):
     folder = checkpoints / name
     if not folder.exists():
         family_support.save(name, folder := tmp_path)
@@ -49,7 +43,7 @@ def test_the_trial_launches_every_triton_kernel(name, deterministic, checkpoints
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_the_trial_launches_every_kernel_that_writes_fp8_inputs(deterministic, checkpoints, monkeypatch, unfused):
+def test_the_trial_launches_every_kernel_that_writes_fp8_inputs(deterministic, checkpoints, monkeypatch):
     folder, options = checkpoints / "qwen35moe-nvfp4a16-ct", {"activations": "fp8", "deterministic": deterministic}
     with recording(monkeypatch, "sm_90a") as launched:
         model_trial.exercise(decoder_of(folder, **options), 4)

@@ -4,7 +4,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "cluster.cuh"
-#include "decode_params.cuh"
+#include "page.cuh"
 
 namespace mirgemm {
 
@@ -27,14 +27,14 @@ __device__ Partial merge(int count, Part part) {
 
 // Each block of a cluster takes an equal share of the features. Of several clusters, the last to arrive finishes.
 template <class C>
-__device__ void finish(const Params& p, Shared<C>& shared, int parts) {
+__device__ void finish(const Params& p, Shared<C>& shared, int parts, float value_scale) {
   constexpr int PAIRS = C::HEADS * C::DIM / 2, THREADS = 32 * C::WARPS;
   const int rank = __clusterRelativeBlockRank(), share = (PAIRS + p.split - 1) / p.split;
   const int first = rank * share, end = min(first + share, PAIRS);
   const int64_t heads = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
   const auto write = [&](int pair, const Partial& all) {  // the sink joins the denominator here, and so only once
     const float sink = p.sinks[blockIdx.y * C::HEADS + pair / (C::DIM / 2)];
-    const float factor = all.total > 0 ? __fdividef(1, all.total + exp2f(sink - all.peak)) : 0;
+    const float factor = all.total > 0 ? __fdividef(value_scale, all.total + exp2f(sink - all.peak)) : 0;
     reinterpret_cast<__nv_bfloat162*>(p.out)[heads * PAIRS + pair] =
         __floats2bfloat162_rn(all.values.x * factor, all.values.y * factor);
   };

@@ -31,7 +31,8 @@ __device__ void produce(const Params& p, int role) {
     Work& work = shared.works[works.stage];
     if (role == 0) {
       works.wait_until_empty();
-      schedule.describe(first ? blockIdx.x : schedule.next_item(), work);
+      if (first || !schedule.describe_later_split(shared.works[works.stage ^ 1], work))
+        schedule.describe(first ? blockIdx.x : schedule.next_item(), work);
       works.full().arrive();
     }
     works.wait_until_full();
@@ -69,10 +70,11 @@ __device__ void consume(const Params& p, int warpgroup) {
     const Work own = work;
     __syncwarp();
     works.release();
-    if (own.splits == 1)
-      Epilogue<C>{p, own}.store(softmax);
-    else
-      Epilogue<C>{p, own}.store_split(softmax);
+    const Epilogue<C> epilogue{p, own};
+    if (own.splits > 1)
+      epilogue.store_split(softmax);
+    else if (!C::FIXED || epilogue.carry(softmax))
+      epilogue.store(softmax);
   }
 }
 

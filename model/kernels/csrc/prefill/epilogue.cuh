@@ -31,6 +31,33 @@ struct Epilogue {
     }
   }
 
+  // For fixed splits that this block takes one after another. Each thread merges its sums with those that it has left
+  // in memory, and leaves them there again unless they are complete.
+  __device__ bool carry(Softmax<C>& softmax) const {
+    const bool is_first = FixedSplits<C>(work.begin, work.end).used() % (1 << work.fixed) == 0;
+    const bool is_last = !later_splits<C>(work), has_rows = own_row(0) < work.tokens * C::GROUP;
+    auto* own = reinterpret_cast<float4*>(p.partials + blockIdx.x * S::ROWS * PITCH) + threadIdx.x;
+    float *x = softmax.values, *peak = softmax.peak, *total = softmax.total;
+    if (!is_first && has_rows) {
+      float4 weights = __ldcg(own + C::DIM / 8 * S::CONSUMERS);
+      const Merge low(weights.x, peak[0]), high(weights.y, peak[1]);
+      low(weights.z, total[0]), high(weights.w, total[1]);
+      peak[0] = weights.x, peak[1] = weights.y, total[0] = weights.z, total[1] = weights.w;
+#pragma unroll
+      for (int i = 0; i < C::DIM / 2; i += 4) {
+        float4 sums = __ldcg(own + i / 4 * S::CONSUMERS);
+        low(sums.x, x[i]), low(sums.y, x[i + 1]), high(sums.z, x[i + 2]), high(sums.w, x[i + 3]);
+        x[i] = sums.x, x[i + 1] = sums.y, x[i + 2] = sums.z, x[i + 3] = sums.w;
+      }
+    }
+    if (!is_last && has_rows) {
+      own[C::DIM / 8 * S::CONSUMERS] = {peak[0], peak[1], total[0], total[1]};
+#pragma unroll
+      for (int i = 0; i < C::DIM / 2; i += 4) own[i / 4 * S::CONSUMERS] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+    }
+    return is_last;
+  }
+
   __device__ void store_split(const Softmax<C>& softmax) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
@@ -54,15 +81,13 @@ struct Epilogue {
     return p.out + (int64_t(work.first_token + unsigned(row) / C::GROUP) * C::KV_HEADS * C::GROUP + head(row)) * C::DIM;
   }
 
-  // The splits of one work are in neighbouring blocks.
+  // They follow what the blocks carry.
   __device__ float* partial(int split, int row) const {
-    return p.partials + ((blockIdx.x - work.split + split) * S::ROWS + row) * PITCH;
+    return p.partials + ((C::FIXED * gridDim.x + work.slot + split) * S::ROWS + row) * PITCH;
   }
 
-  // The sink joins the denominator here, and so only once.
   __device__ float factor_of(int row, float peak, float total) const {
-    const float sink = __ldg(p.sinks + head(row)), scale = __ldg(p.kv_scales + 2 * work.kv_head + VALUE);
-    return total == 0 ? 0 : __fdividef(scale, total + fast_exp2(sink - peak));
+    return final_factor(peak, total, __ldg(p.sinks + head(row)), __ldg(p.kv_scales + 2 * work.kv_head + VALUE));
   }
 
   // The counter wraps to zero with the last arrival.
@@ -72,7 +97,7 @@ struct Epilogue {
     if (threadIdx.x == 0) {
       asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
                    : "=r"(last)
-                   : "l"(p.arrivals + blockIdx.x - work.split), "r"(work.splits - 1)
+                   : "l"(p.arrivals + work.slot), "r"(work.splits - 1)
                    : "memory");
       last = last == work.splits - 1;
     }
@@ -104,10 +129,8 @@ struct Epilogue {
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const float new_peak = fmaxf(peak, weights[i].x);
-        const float decay = fast_exp2(peak - new_peak), weight = fast_exp2(weights[i].x - new_peak);
-        const auto add = [&](float& sum, float term) { sum = fmaf(sum, decay, __fmul_rn(term, weight)); };
-        peak = new_peak, add(total, weights[i].y);
+        const Merge add(peak, weights[i].x);
+        add(total, weights[i].y);
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const float4& x = values[i][j];

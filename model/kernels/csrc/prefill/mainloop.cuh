@@ -72,7 +72,7 @@ class Mainloop {
       pin(scores);
       keys.release();
       if (tile == end - 1) queries.release();
-      if (tile < first_whole || tile >= end_whole) softmax.mask(p, work, tile, scores);
+      if (const int at = tile_at<C>(work, tile); at < first_whole || at >= end_whole) softmax.mask(p, work, at, scores);
       softmax.exponentiate(scores, scale);
       pin(scores);
     };

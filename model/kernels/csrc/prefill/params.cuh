@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "splits.cuh"
+
 namespace mirgemm {
 
 using bf16 = __nv_bfloat16;
@@ -43,7 +45,20 @@ struct Work {
   int begin, end;            // the keys that some row sees
   int first_tile, end_tile;  // of this KV split. Tile t has the keys from t * KEYS on.
   int split, splits;
+  int slot;   // of the first of these splits, among all that are merged in memory
+  int fixed;  // with C::FIXED, the split of `splits.cuh`. The two numbers of tiles then count its steps.
 };
+
+template <class C>
+__device__ int tile_at(const Work& work, int step) {
+  return C::FIXED ? FixedSplits<C>::tile_at(step, work.fixed) : step;
+}
+
+// A bit for each of the fixed splits that the block takes after this one, for the same rows.
+template <class C>
+__device__ unsigned later_splits(const Work& work) {
+  return C::FIXED && work.splits == 1 ? FixedSplits<C>(work.begin, work.end).used() & -2 << work.fixed : 0;
+}
 
 // The barriers of a pipeline: a stage is full once it has been written, and empty once all have read it.
 template <int STAGES>

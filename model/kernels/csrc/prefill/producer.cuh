@@ -3,6 +3,7 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "arithmetic.cuh"
 #include "params.cuh"
 
 namespace mirgemm {
@@ -48,7 +49,7 @@ struct Bf16Loader {
   __device__ void start(const Work& work) { next = look_up(work, work.first_tile); }
 
   __device__ void load(const Work& work, int tile) {
-    const int mine = next, key = tile * C::KEYS + lane() * PAGE;
+    const int mine = next, key = tile_at<C>(work, tile) * C::KEYS + lane() * PAGE;
     next = look_up(work, tile + 1);
     // The scores of a bad key are masked, but a weight of 0 does not hide a value that is NaN.
     const bool is_partial = half == VALUE && mine != NONE && (key < work.first_stored || key + PAGE > work.length);
@@ -75,7 +76,7 @@ struct Bf16Loader {
 
  private:
   __device__ int look_up(const Work& work, int tile) const {
-    const int page = tile * S::PAGES + lane();
+    const int page = tile_at<C>(work, tile) * S::PAGES + lane();
     const bool seen = lane() < S::PAGES && (page + 1) * PAGE > work.begin && page * PAGE < work.end;
     return seen ? locate<C>(p, work, page, half) : NONE;
   }
@@ -84,7 +85,7 @@ struct Bf16Loader {
   __device__ void copy_stored(const Work& work, int tile, int page, int64_t from) const {
 #pragma unroll 1
     for (unsigned element = 8 * lane(); element < PAGE * C::DIM; element += 8 * 32) {
-      const int slot = page * PAGE + element / C::DIM, key = tile * C::KEYS + slot;
+      const int slot = page * PAGE + element / C::DIM, key = tile_at<C>(work, tile) * C::KEYS + slot;
       const uint32_t to = __cvta_generic_to_shared(&S::get().piece(half, pipeline.stage, slot, element % C::DIM));
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
                    "l"(p.pages + from * BYTES + element * sizeof(bf16)),
@@ -93,19 +94,6 @@ struct Bf16Loader {
     }
   }
 };
-
-// Two E4M3 values of `word` as BF16, exactly. Their NaN becomes 480, so any bytes give finite values.
-//
-//     the byte, sign-extended   ssssssss seeeemmm
-//     shifted by 4 and masked   s0000eee emmm0000   the value times 2^-120, also if it is subnormal
-template <int PAIR>
-__device__ uint32_t to_bf16(uint32_t word) {
-  constexpr uint32_t SIGN_EXTEND = PAIR ? 0xB3A2 : 0x9180, TWO_TO_120 = 0x7B807B80;
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(SIGN_EXTEND));
-  word = word << 4 & 0x87F087F0;
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(TWO_TO_120));
-  return word;
-}
 
 // FP8 pages come to a buffer a tile ahead, from which two warps convert them into the stages, each its own pages.
 template <class C>
@@ -147,7 +135,7 @@ struct Fp8Loader {
  private:
   // In place of a page that no row sees, one that they do see is loaded again.
   __device__ int look_up(const Work& work, int tile) const {
-    const int page = tile * S::PAGES + first_page + lane() % OWN;
+    const int page = tile_at<C>(work, tile) * S::PAGES + first_page + lane() % OWN;
     return locate<C>(p, work, min(max(page, unsigned(work.begin) / PAGE), unsigned(work.end - 1) / PAGE), half);
   }
 
@@ -177,8 +165,8 @@ struct Fp8Loader {
         // The lane's next key is so many further. Within 8 keys that sets bits of the row, and flips the piece's.
         const int keys = (first + i) * KEYS_A_TURN;
         const uint32_t address = (to ^ keys % 8 * 16) + keys % 8 * 128 + keys / 8 * S::CHUNKS * 1024;
-        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(to_bf16<0>(bytes[i].x)),
-                     "r"(to_bf16<1>(bytes[i].x)), "r"(to_bf16<0>(bytes[i].y)), "r"(to_bf16<1>(bytes[i].y))
+        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(to_bf16<0, 1>(bytes[i].x)),
+                     "r"(to_bf16<2, 3>(bytes[i].x)), "r"(to_bf16<0, 1>(bytes[i].y)), "r"(to_bf16<2, 3>(bytes[i].y))
                      : "memory");
       }
     }

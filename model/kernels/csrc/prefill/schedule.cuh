@@ -75,11 +75,28 @@ class Schedule {
     for (int distance = 1; distance < 32; distance *= 2)
       if (const int earlier = __shfl_up_sync(~0u, through, distance); lane() >= distance) through += earlier;
     const int index = item - cursor.item - (through - own);
-    if (index >= 0 && index < own) describe(cursor.sequence + lane(), mine, index, work);
+    if (index >= 0 && index < own) describe(cursor.sequence + lane(), mine, item, index, work);
     if (is_split) cursor = {};
   }
 
+  // Whether the rows of the block's `previous` work have another fixed split. If so, one lane writes `work`.
+  __device__ static bool describe_later_split(const Work& previous, Work& work) {
+    const unsigned later = later_splits<C>(previous);
+    if (later && lane() == 0) work = previous, fix(work, __ffs(later) - 1);
+    return later;
+  }
+
  private:
+  __device__ static void fix(Work& work, int split) {
+    const FixedSplits<C> tiles(work.begin, work.end);
+    work.fixed = split;
+    work.first_tile = tiles.steps_before(tiles.first, split), work.end_tile = tiles.steps_before(tiles.end, split);
+  }
+
+  __device__ unsigned fixed_splits(const Sequence& sequence) const {
+    return FixedSplits<C>(max(sequence.length - sequence.count + 1 - p.window, 0), sequence.length).used();
+  }
+
   __device__ Sequence read(int index) const {
     if (index >= p.sequences) return {};
     const int start = __ldg(p.starts + index);
@@ -92,7 +109,8 @@ class Schedule {
 
   __device__ int splits_of(const Sequence& sequence) const {
     const unsigned tiles = key_tiles(sequence);
-    return tiles < max(2 * share, 2 * 2 + 2) ? 1 : min(tiles / share, 32);
+    if (tiles < max(2 * share, 2 * 2 + 2)) return 1;
+    return C::FIXED ? __popc(fixed_splits(sequence)) : min(tiles / share, 32);
   }
 
   __device__ int items_of(const Sequence& sequence, bool is_split) const {
@@ -101,7 +119,7 @@ class Schedule {
   }
 
   // A sequence's last rows see the most keys, and go first. If its pages do not fit in L2, its KV heads go one by one.
-  __device__ void describe(int number, const Sequence& sequence, unsigned index, Work& work) const {
+  __device__ void describe(int number, const Sequence& sequence, int item, unsigned index, Work& work) const {
     constexpr int TILE_BYTES = C::KV_HEADS * 2 * C::KEYS * C::DIM * (C::FP8 ? 1 : 2);
     const unsigned splits = splits_of(sequence), split = index % splits, query_tiles = sequence.query_tiles();
     index /= splits;
@@ -124,7 +142,13 @@ class Schedule {
             int(first_tile + tiles * split / splits),
             int(first_tile + tiles * (split + 1) / splits),
             int(split),
-            int(splits)};
+            int(splits),
+            int(item - split)};
+    if constexpr (C::FIXED) {
+      unsigned used = splits > 1 ? fixed_splits(sequence) : FixedSplits<C>(begin, end).used();
+      for (int i = 0; i < split; ++i) used &= used - 1;
+      fix(work, max(__ffs(used) - 1, 0));
+    }
   }
 };
 

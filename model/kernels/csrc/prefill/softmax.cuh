@@ -1,21 +1,13 @@
 // The online softmax of a warpgroup's 64 rows, in the registers of `wgmma`'s accumulators. Lane 4g + t of a warp has
 // its rows g and g + 8, and of each 8 columns 2t and 2t + 1: element i is in row i / 2 % 2.
+//
+// `../tile.cuh` repeats these roundings in this order, so that a deterministic row has the same bits in a decode step.
 #pragma once
 
+#include "arithmetic.cuh"
 #include "params.cuh"
 
 namespace mirgemm {
-
-__device__ inline float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-__device__ inline uint32_t pack(float low, float high) {
-  uint32_t word;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  return word;
-}
 
 // The number among the work's rows of one of this thread's two.
 __device__ inline int own_row(int row) { return threadIdx.x / 32 * 16 + lane() / 4 + 8 * row; }
