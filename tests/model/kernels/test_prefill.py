@@ -74,7 +74,7 @@ def assert_matches(q, heads, context):
     return got
 
 
-@pytest.mark.parametrize("case", ["window and sinks, fp8", "plain"])
+@pytest.mark.parametrize("case", ["window and sinks", "plain, fp8"])
 def test_it_compiles_with_no_spills_and_with_its_gemms_asynchronous(case):
     binary = fetch(prefill_kernel(CASES[case], "sm_90a"))
     assert binary.spill_bytes == 0 and "Performance Loss" not in binary.log

@@ -71,10 +71,12 @@ __device__ void consume(const Params& p, int warpgroup) {
     __syncwarp();
     works.release();
     const Epilogue<C> epilogue{p, own};
-    if (own.splits > 1)
+    // With these branches in the other order, ptxas takes the loop for divergent and leaves the uniform registers idle.
+    if (own.splits == 1) {
+      if (!C::FIXED || epilogue.carry(softmax)) epilogue.store(softmax);
+    } else {
       epilogue.store_split(softmax);
-    else if (!C::FIXED || epilogue.carry(softmax))
-      epilogue.store(softmax);
+    }
   }
 }
 

@@ -150,7 +150,7 @@ struct Fp8Loader {
   }
 
   __device__ void convert(int page) const {
-    constexpr int PIECES = BYTES / 8 / 32, BATCH = PIECES < 8 ? PIECES : 8;  // of a lane
+    constexpr int PIECES = BYTES / 8 / 32, BATCH = 4;  // of a lane
     constexpr int KEYS_A_TURN = 8 * 32 / C::DIM;
     const uint2* from = S::get().fp8_pages[half][page] + lane();
     const uint32_t to = __cvta_generic_to_shared(
