@@ -10,7 +10,7 @@ from mirgemm.engine.kernels import trial as engine_trial
 from mirgemm.engine.kernels.blocks import BLOCK, MOST_BLOCKS, SUMMARIZE
 from mirgemm.engine.kernels.draw import PICK
 from mirgemm.engine.kernels.edits import BIAS, MASK, PENALIZE
-from mirgemm.engine.kernels.filters import FIND_CUTOFF
+from mirgemm.engine.kernels.filters import cutoff_kernel
 from mirgemm.engine.kernels.score import RANK
 from mirgemm.engine.kernels.unpack import UNPACK
 from mirgemm.engine.speculation import trial as speculation_trial
@@ -26,7 +26,8 @@ from mirgemm.speculative_config import SpeculativeConfig
 
 
 def engine_kernels(arch: str) -> list[Kernel]:
-    return [function.kernel(arch) for function in (UNPACK, BIAS, MASK, PENALIZE, FIND_CUTOFF, SUMMARIZE, PICK, RANK)]
+    functions = UNPACK, BIAS, MASK, PENALIZE, SUMMARIZE, PICK, RANK
+    return [*(function.kernel(arch) for function in functions), cutoff_kernel(arch)]
 
 
 def all_kernels(

@@ -16,6 +16,7 @@ from cutlass_plans.runtime.bundle import add_to_bundle
 from cutlass_plans.runtime.store import fetch
 from mirgemm.binaries import all_kernels, engine_kernels
 from mirgemm.engine.kernels import trial as engine_trial
+from mirgemm.engine.kernels.filters import cutoffs
 from mirgemm.model import trial as model_trial
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.kernels import decode, prefill, rows
@@ -53,16 +54,17 @@ def test_the_trial_launches_every_kernel_that_writes_fp8_inputs(deterministic, c
 
 
 def test_the_engines_kernels_pass_and_each_would_be_missed(monkeypatch):
+    monkeypatch.setattr(cutoffs, "kernel", cutoffs.reference)  # it is CUDA
     with interpreted(), compared():
         engine_trial.exercise(torch.device("cpu"))
-    for kernel in engine_kernels("sm_90a"):
+    for kernel in (each for each in engine_kernels("sm_90a") if isinstance(each, TritonKernel)):
         with interpreted(), monkeypatch.context() as patch, pytest.raises(Mismatch), compared():
             run = TritonFunction._run
 
             def all_but_one(function, grid, arguments, *rest, run=run, kernel=kernel):
                 if function != kernel.function:
                     run(function, grid, arguments, *rest)
-                elif arguments[0].is_floating_point() and function.path.endswith(("summarize", "find_cutoff")):
+                elif arguments[0].is_floating_point() and function.path.endswith("summarize"):
                     arguments[0].zero_()
 
             patch.setattr(TritonFunction, "_run", all_but_one)

@@ -1,16 +1,26 @@
 """Top-k, top-p and min-p. Each keeps the logits from some value up, so all three come to one cutoff a row."""
 
 import math
+from ctypes import Structure, c_int, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from cutlass_plans.runtime import TritonFunction
-from mirgemm.engine.kernels.blocks import SOURCE, tamed
+from cutlass_plans.runtime import CudaKernel, fields
+from cutlass_plans.runtime.launch import Function, device_arch, load
+from mirgemm.engine.kernels.blocks import tamed
 from mirgemm.engine.kernels.policy import read_policies
 from mirgemm.model.kernels.dispatch import with_reference
 
-FIND_CUTOFF = TritonFunction.of(f"{SOURCE}.filters:find_cutoff", "*fp32 *fp32 *fp32 i64 i32 *i32", warps=16, LANES=4096)
+_THREADS = 1024
+
+
+class _Params(Structure):
+    """The twin of `Params` in csrc/find_cutoff.cuh."""
+
+    _fields_ = (*fields(c_void_p, "cutoffs logits policies"), ("stride", c_int64), ("vocab_size", c_int))
 
 
 def _definition(logits: Tensor, policies: Tensor) -> Tensor:
@@ -30,10 +40,21 @@ def _definition(logits: Tensor, policies: Tensor) -> Tensor:
     return out
 
 
-@with_reference(_definition)
+@with_reference(_definition, is_triton=False)
 def cutoffs(logits: Tensor, policies: Tensor) -> Tensor:
     """For each row, the least logit that may be drawn. Tokens that tie at a boundary are thus all kept."""
     rows, vocab_size = logits.shape
-    out, scratch = logits.new_empty(rows), logits.new_empty(rows, vocab_size)
-    FIND_CUTOFF.launch((rows,), out, scratch, logits, logits.stride(0), vocab_size, policies)
+    out = logits.new_empty(rows)
+    params = _Params(out.data_ptr(), logits.data_ptr(), policies.data_ptr(), logits.stride(0), vocab_size)
+    _loaded(logits.get_device()).launch((rows, 1, 1), params)
     return out
+
+
+def cutoff_kernel(arch: str) -> CudaKernel:
+    folder = Path(__file__).with_name("csrc")
+    return CudaKernel(folder, "find_cutoff", _Params, (("THREADS", _THREADS),), _THREADS, 1, 0, arch)
+
+
+@cache
+def _loaded(device: int) -> Function:
+    return load(cutoff_kernel(device_arch(device)), device, (_Params,))

@@ -98,6 +98,22 @@ def test_infinite_and_nan_logits(kernels, device, policy):
     assert tokens[:2] == [NO_TOKEN] * 2 and tokens[2] >= 2497 and tokens[3] == 5 and tokens[4] < 10
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("spread", [1e-42, 1e-6, 1, 4])
+@pytest.mark.parametrize("vocab_size", [77, 50257, 262144])
+def test_cutoffs_of_flat_and_of_peaked_rows_with_far_outliers(spread, vocab_size):
+    """A flat row's cutoff may be a neighbour of the reference's, so the kept mass is checked."""
+    logits = (spread * torch.randn(8, vocab_size + 1, dtype=torch.float64)).float().cuda()[:, 1:]
+    logits[2:4, 3], logits[4:6, ::2], logits[6:, 9] = -1e20, -math.inf, 12
+    policies = packed([{"top_p": 0.9, "temperature": 0.7}, {"top_k": vocab_size // 3}] * 4, vocab_size).cuda()
+    found = cutoffs(logits, policies)
+    assert all(torch.equal(cutoffs(logits, policies), found) for _ in range(20))
+    assert torch.equal(found[1::2], logits[1::2].topk(vocab_size // 3).values[:, -1])
+    rows, least = logits[::2].double(), found[::2, None]
+    masses = (rows / 0.7).softmax(1)
+    assert (masses * (rows > least)).sum(1).max() < 0.9 + 1e-6 and (masses * (rows >= least)).sum(1).min() > 0.9 - 1e-6
+
+
 def test_the_kept_sets_are_those_of_transformers():
     from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 

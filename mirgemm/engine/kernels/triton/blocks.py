@@ -8,7 +8,7 @@ LARGEST = tl.constexpr(1e30)
 
 # The words of a policy: see ../policy.py.
 WORDS = tl.constexpr(8)
-POSITION, TOP_K, SCALE, TOP_P, MIN_P_GAP, FILTERS = map(tl.constexpr, range(2, 8))
+POSITION, SCALE = tl.constexpr(2), tl.constexpr(4)
 
 
 @triton.jit
