@@ -88,11 +88,8 @@ def attend_prefill(
 ) -> Tensor:
     """As `attend`. The kernel itself splits the keys of sequences that would leave the GPU idle."""
     description, device, pages = heads.description, q.get_device(), context.pages
-    dim, group, rows = (
-        description.head_dim,
-        description.heads // description.kv_heads,
-        64 * _tile(description).warpgroups,
-    )
+    dim, group = description.head_dim, description.heads // description.kv_heads
+    rows = 64 * _tile(description).warpgroups
     # Up to half as many works as blocks have KV splits. Each split has a counter, and the last one hands out the work.
     blocks = min(Card.of(device).multiprocessors, (COUNTERS - 1) // (FIXED_SPLITS // 2))
     out = torch.empty_like(q) if out is None else out

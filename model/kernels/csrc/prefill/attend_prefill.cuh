@@ -57,6 +57,9 @@ __device__ void consume(const Params& p, int warpgroup) {
   using S = Shared<C>;
   Pipeline<S::WORKS> works{S::get().work_barriers};
   Mainloop<C> mainloop(p, warpgroup);
+  if (threadIdx.x < C::KV_HEADS * C::GROUP) S::get().sinks[threadIdx.x] = p.sinks[threadIdx.x];
+  if (threadIdx.x < 2 * C::KV_HEADS) S::get().kv_scales[threadIdx.x / 2][threadIdx.x % 2] = p.kv_scales[threadIdx.x];
+  S::sync_consumers();
   pdl_wait();
   pdl_launch_dependents();
 #pragma unroll 1

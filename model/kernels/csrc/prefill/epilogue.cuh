@@ -87,7 +87,7 @@ struct Epilogue {
   }
 
   __device__ float factor_of(int row, float peak, float total) const {
-    return final_factor(peak, total, __ldg(p.sinks + head(row)), __ldg(p.kv_scales + 2 * work.kv_head + VALUE));
+    return final_factor(peak, total, S::get().sinks[head(row)], S::get().kv_scales[work.kv_head][VALUE]);
   }
 
   // The counter wraps to zero with the last arrival.

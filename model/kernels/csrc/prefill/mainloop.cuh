@@ -64,7 +64,7 @@ class Mainloop {
     const int rows = work.tokens * C::GROUP;
     if (rows <= 64 * warpgroup) return skip(end - tile);
     const bool in_turns = C::OVERLAP && rows > S::ROWS - 64;
-    const float scale = p.scale * __ldg(p.kv_scales + 2 * work.kv_head + KEY);
+    const float scale = p.scale * S::get().kv_scales[work.kv_head][KEY];
     // Every row sees all the keys of these tiles.
     const int first_whole = ceil_div(max(work.position + work.tokens - p.window, 0), C::KEYS);
     const int end_whole = unsigned(C::CAUSAL ? work.position + 1 : work.length) / C::KEYS;

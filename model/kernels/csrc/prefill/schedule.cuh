@@ -1,8 +1,9 @@
 // Deals the work to persistent blocks. Only the GPU knows the batch's sizes, so one warp of each block derives the same
 // list from them, a lane for a sequence.
 //
-// A sequence with more keys than a block's share of the whole batch gets KV splits. These come first in the list, and
-// are no more than the blocks, so block b has at most one, which is item b. Further items go to whoever asks first.
+// A sequence with at least twice a block's share of the batch's keys gets KV splits. These come first in the list, and
+// are no more than the blocks, or C::SPLITS / 2 times as many if they are fixed. That bounds their partial results.
+// Block b begins with item b, and further items go to whoever asks first.
 #pragma once
 
 #include "params.cuh"
@@ -13,12 +14,10 @@ constexpr int CACHED_BYTES = 24 << 20;  // of keys and values that stay in L2
 
 template <class C>
 class Schedule {
-  static constexpr int TOKENS = Shared<C>::TOKENS;
+  static constexpr int TOKENS = Shared<C>::TOKENS, FEW_TOKENS = 64 / C::GROUP;  // of an item
 
   struct Sequence {
     int start, count, length;
-
-    __device__ int query_tiles() const { return ceil_div(count, TOKENS); }
   };
 
   struct Cursor {
@@ -26,19 +25,23 @@ class Schedule {
   };
 
   const Params& p;
-  int share;  // in tiles of keys
+  bool is_small;  // whether the batch is so small that an item has the rows of one warpgroup, to be done sooner
+  int share;      // in tiles of keys
   int split_items = 0, items = 0;
   Cursor cursor;
 
  public:
   __device__ explicit Schedule(const Params& p) : p(p) {
-    int tiles = 0;
+    int tiles = 0, small_tiles = 0;
 #pragma unroll 1
     for (int first = 0; first < p.sequences; first += 32) {
       const Sequence mine = read(first + lane());
-      tiles += mine.query_tiles() * C::KV_HEADS * key_tiles(mine);
+      tiles += ceil_div(mine.count, TOKENS) * C::KV_HEADS * key_tiles(mine);
+      small_tiles += ceil_div(mine.count, FEW_TOKENS) * C::KV_HEADS * key_tiles(mine);
     }
-    share = max(ceil_div(__reduce_add_sync(~0u, tiles), gridDim.x), 2);
+    tiles = __reduce_add_sync(~0u, tiles), small_tiles = __reduce_add_sync(~0u, small_tiles);
+    is_small = small_tiles <= 4 * gridDim.x;
+    share = max(ceil_div(is_small ? small_tiles : tiles, gridDim.x), 1);
 #pragma unroll 1
     for (int first = 0; first < p.sequences; first += 32) {
       const Sequence mine = read(first + lane());
@@ -107,26 +110,35 @@ class Schedule {
     return ceil_div(min(sequence.length, p.window + TOKENS), C::KEYS);
   }
 
+  __device__ int query_tiles(const Sequence& sequence) const {
+    return is_small ? ceil_div(sequence.count, FEW_TOKENS) : ceil_div(sequence.count, TOKENS);
+  }
+
+  // One block merges all splits, and reads a split's rows as fast as it would so many keys. So the time is that of
+  // keys / splits + rows * splits, which is least at the root of keys / rows.
   __device__ int splits_of(const Sequence& sequence) const {
     const unsigned tiles = key_tiles(sequence);
-    if (tiles < max(2 * share, 2 * 2 + 2)) return 1;
-    return C::FIXED ? __popc(fixed_splits(sequence)) : min(tiles / share, 32);
+    if (tiles < max(2 * share, C::FIXED ? 6 : 4)) return 1;
+    if (C::FIXED) return __popc(fixed_splits(sequence));
+    const int rows = max(min(sequence.count, is_small ? FEW_TOKENS : TOKENS) * C::GROUP, 16);
+    const int best = tiles * C::KEYS * rsqrtf(tiles * C::KEYS * float(rows)) + 0.5f;
+    return best < 3 ? 1 : min(tiles / share, best);
   }
 
   __device__ int items_of(const Sequence& sequence, bool is_split) const {
     const int splits = splits_of(sequence);
-    return splits > 1 == is_split ? sequence.query_tiles() * C::KV_HEADS * splits : 0;
+    return splits > 1 == is_split ? query_tiles(sequence) * C::KV_HEADS * splits : 0;
   }
 
   // A sequence's last rows see the most keys, and go first. If its pages do not fit in L2, its KV heads go one by one.
   __device__ void describe(int number, const Sequence& sequence, int item, unsigned index, Work& work) const {
     constexpr int TILE_BYTES = C::KV_HEADS * 2 * C::KEYS * C::DIM * (C::FP8 ? 1 : 2);
-    const unsigned splits = splits_of(sequence), split = index % splits, query_tiles = sequence.query_tiles();
+    const unsigned splits = splits_of(sequence), split = index % splits, all = query_tiles(sequence);
     index /= splits;
     const bool cached = key_tiles(sequence) <= CACHED_BYTES / TILE_BYTES;
-    const int kv_head = cached ? index % C::KV_HEADS : index / query_tiles;
-    const int skipped = (query_tiles - 1 - (cached ? index / C::KV_HEADS : index % query_tiles)) * TOKENS;
-    const int tokens = min(sequence.count - skipped, TOKENS);
+    const int kv_head = cached ? index % C::KV_HEADS : index / all, most = is_small ? FEW_TOKENS : TOKENS;
+    const int skipped = (all - 1 - (cached ? index / C::KV_HEADS : index % all)) * most;
+    const int tokens = min(sequence.count - skipped, most);
     const int prefix = sequence.length - sequence.count, position = prefix + skipped;  // negative for padding
     const int begin = max(position + 1 - p.window, 0), end = C::CAUSAL ? max(position + tokens, 0) : sequence.length;
     const int first_tile = begin / C::KEYS, tiles = ceil_div(end, C::KEYS) - first_tile;
