@@ -34,7 +34,7 @@ class PrefixCache:
     def match(self, sequence: TokenSequence) -> Match:
         count = min(sequence.reusable, sequence.length - 1) // PAGE_TOKENS if self.enabled else 0
         keys = sequence.page_keys(count)[:count]
-        count = min([count, *(len(pool.find_leading(keys)) for pool in self._unwindowed)])
+        count = min([len(keys), *(len(pool.find_leading(keys)) for pool in self._unwindowed)])
         seen = next((end for end in range(count, 0, -1) if self._has_windows(keys, end)), 0)
         with_states = (end for end in range(seen, 0, -1) if self._has_states(keys[end - 1]))
         return Match(keys, next((end for end in with_states if self._has_windows(keys, end)), 0), seen)

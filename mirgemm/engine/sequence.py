@@ -8,6 +8,8 @@ from typing import Self
 from mirgemm.engine.tables import PageTable
 from mirgemm.model.cache import PAGE_TOKENS
 
+_RUN_PAGES = 8  # that share one digest, which takes Python longer than all else that a cached page needs
+
 
 class TokenSequence:
     """The scheduler runs a step ahead of the results, so `length` may count tokens that `tokens` still lacks."""
@@ -29,7 +31,6 @@ class TokenSequence:
         self.room = 0  # up to this length, decoding needs no change to the tables
         self.snapshots: list[int] = []  # positions ahead at which recurrent states are to be kept, the nearest last
         self._keys: list[bytes] = []
-        self._hash = blake2b(digest_size=16)  # of the pages that have keys
 
     @property
     def fully_scheduled(self) -> bool:
@@ -41,18 +42,21 @@ class TokenSequence:
         return False
 
     def page_keys(self, count: int) -> list[bytes]:
-        """Keys for the first `count` pages at least. Each is a digest of all tokens up to that page's end."""
+        """Keys for the first `count` pages at least, if their tokens are known.
+
+        A key stands for all tokens up to its page's end. It is those of its run, after a digest of the earlier ones.
+        """
         keys, size = self._keys, PAGE_TOKENS * self.tokens.itemsize
-        update, digest = self._hash.update, self._hash.digest
-        new = self.tokens[len(keys) * PAGE_TOKENS : count * PAGE_TOKENS].tobytes()
-        for start in range(0, (count - len(keys)) * size, size):
-            update(new[start : start + size])
-            keys.append(digest())
+        count = min(count, len(self.tokens) // PAGE_TOKENS)
+        while (known := len(keys)) < count:
+            first = known - known % _RUN_PAGES
+            earlier = blake2b(keys[first - 1], digest_size=16).digest() if first else b""
+            run = earlier + self.tokens[first * PAGE_TOKENS : min(first + _RUN_PAGES, count) * PAGE_TOKENS].tobytes()
+            keys += [run[:end] for end in range(len(earlier) + (known - first + 1) * size, len(run) + 1, size)]
         return keys
 
     def follow(self, leader: Self) -> None:
         """Goes on from the cache of another sample of its prompt, whose first token is being drawn."""
         self.tables = [table.fork() for table in leader.tables]
         self.length, self.computed, self.reusable = leader.length, leader.computed, leader.reusable
-        self.cached, self.published = leader.cached, leader.published
-        self._keys, self._hash = leader._keys.copy(), leader._hash.copy()
+        self.cached, self.published, self._keys = leader.cached, leader.published, leader._keys.copy()

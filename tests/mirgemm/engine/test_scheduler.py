@@ -284,3 +284,12 @@ def test_blank_pages_are_taken_first_and_then_the_longest_idle():
     pool.release(pages)
     assert [pool.take(), pool.take()] == [pages[2], pages[0]]
     assert (pool.find(b"old"), pool.find(b"new")) == (None, pages[1])
+
+
+def test_a_page_key_stands_for_every_token_up_to_its_end():
+    tokens = list(range(20 * PAGE_TOKENS))
+    keys, stepwise = TokenSequence(tokens, 1).page_keys(20), TokenSequence(tokens, 1)
+    assert len(set(keys)) == 20 and [stepwise.page_keys(count)[count - 1] for count in range(1, 21)] == keys
+    for page in range(20):
+        other = TokenSequence([token + (token == page * PAGE_TOKENS + 3) for token in tokens], 1).page_keys(20)
+        assert other[:page] == keys[:page] and not set(other[page:]) & set(keys)
