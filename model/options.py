@@ -11,13 +11,14 @@ _KV_CACHE_DTYPES = {"auto": "auto", "bfloat16": "auto", "fp8": "fp8", "fp8_e4m3"
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `LLM` with these names, and one more."""
+    """The arguments of `LLM` with these names, and two more."""
 
     quantize: str | None = None
     activations: str = "auto"
     deterministic: bool = False
     kv_cache_dtype: str = "auto"  # becomes "auto", which is BF16, or "fp8"
     ignore: tuple[str, ...] = ()  # of `mirgemm quantize`: patterns of the layers that `quantize` leaves in BF16
+    head_only: bool = False  # of a drafter: `quantize` is for its copy of the head, and its layers stay as stored
 
     def __post_init__(self) -> None:
         if self.quantize is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from cutlass_plans.runtime import ARCHS
 from cutlass_plans.weights import FP4_GROUP, Encoding, Weight, largest_group, quantize
 
-from .architectures.parts import Matrix
+from .architectures.parts import HEAD, Matrix
 from .checkpoint import PLAIN, Checkpoint, Linear, Scheme
 from .checkpoint.patterns import matches_layer
 from .choices import check_fp8_target, has_fp4_cores
@@ -25,10 +25,11 @@ class Schemes:
     def __init__(self, checkpoint: Checkpoint, options: Options, arch: str | None) -> None:
         self.checkpoint, self.options, self.arch = checkpoint, options, arch
         projections = [matrix for group in checkpoint.fused_groups for matrix in group if matrix.role == "projection"]
-        self._ignored = {matrix for matrix in projections if _is_ignored(matrix, options.ignore)}
+        offered = [matrix for matrix in projections if matrix.name == HEAD or not options.head_only]
+        self._ignored = set(projections) - {matrix for matrix in offered if not _is_ignored(matrix, options.ignore)}
         self.group_size = 0  # for `quantize`: one for the whole model, so that its layers share their binaries
         if options.quantize:
-            if found := {s.encoding.format for m in projections for s in checkpoint.schemes(m)} - {"bf16"}:
+            if found := {s.encoding.format for m in offered for s in checkpoint.schemes(m)} - {"bf16"}:
                 raise ValueError(
                     f"quantize is {options.quantize!r}, but {checkpoint.name} is already in "
                     f"{' and '.join(sorted(found))}; expected a BF16 checkpoint"

@@ -46,11 +46,13 @@ class DrafterCheckpoint(Checkpoint):
         names: Mapping[str, str],
         target: Checkpoint,
         quantize: str | None,
+        head_only: bool = False,
     ) -> None:
         """`names` are those in `source`, by the names that a decoder would have."""
         self.name, self.folder, self._config, self._schemes = name, None, None, {}
+        self.head_only = head_only  # see `Options`
         self.description, self.quantize, self._names = architecture.description, quantize, names
-        self.reader = Reader(Settings({})) if quantize and not names else reader
+        self.reader = Reader(Settings({})) if quantize and not (names or head_only) else reader
         stored, own = {own: (source, theirs) for own, theirs in names.items()}, architecture.own
         if quantize and "head" not in own.groups and target.schemes(target.head) == [PLAIN]:
             own |= Parts({"head": (parts.head(target.description),)})

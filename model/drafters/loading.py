@@ -14,7 +14,8 @@ def resolve_drafter(checkpoint: DrafterCheckpoint, target: ModelSpec) -> tuple[M
     """Its spec, and a drafter without weights. Drafts change no result, so it needs no deterministic kernels."""
     with checkpoint.naming_faults():
         activations = "fp8" if target.options.activations == "fp8" and _is_quantized(checkpoint) else "auto"
-        options = Options(checkpoint.quantize, activations, kv_cache_dtype=target.options.kv_cache_dtype)
+        cache = target.options.kv_cache_dtype
+        options = Options(checkpoint.quantize, activations, kv_cache_dtype=cache, head_only=checkpoint.head_only)
         spec = ModelSpec(checkpoint, options, target.arch)
         return spec, checkpoint.architecture.build(DrafterBuilder(spec))
 

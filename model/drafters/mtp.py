@@ -9,19 +9,23 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from cutlass_plans.weights import QUANTIZABLE
+
 from ..architectures import AttentionDescription
 from ..architectures.parts import Matrix, Parts, Vector
 from ..batch import Batch
 from ..cache import Cache
-from ..checkpoint import Checkpoint, CheckpointError
+from ..checkpoint import PLAIN, CheckpointError
 from ..decoder import Decoder
 from ..kernels.drafting import copy_rows
 from ..kernels.inputs import prepare
 from ..kernels.rows import Norm, embed
+from ..spec import ModelSpec
 from .checkpoint import Architecture, DrafterCheckpoint
 from .drafter import Drafter, DrafterBuilder, context_of
 
 _MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_LEAST_GROUP = 32  # with which every format can be made
 _STORED = re.compile(r"(?:.*\.)?mtp\.(.*)")
 
 
@@ -50,7 +54,9 @@ class Mtp(Drafter):
         return self.fc(joined.flatten(1))
 
 
-def open_mtp(target: Checkpoint, quantize: str | None) -> DrafterCheckpoint:
+def open_mtp(spec: ModelSpec, quantize: str | None) -> DrafterCheckpoint:
+    """Every draft reads the whole head. So a quantized model's drafter always gets a quantized copy of a BF16 one."""
+    target, format = spec.checkpoint, spec.formats.partition("+")[0]
     description, source = target.description, target.tensors.source
     if description.model_type not in _MODEL_TYPES:
         raise CheckpointError(
@@ -68,6 +74,9 @@ def open_mtp(target: Checkpoint, quantize: str | None) -> DrafterCheckpoint:
     own = Parts({"fc": (Matrix("model.fc", (hidden, 2 * hidden)),)}, norms)
     alone = replace(description, layers=(layer,), tied_embeddings=False)
     architecture = Architecture(alone, own, taps=(len(description.layers) - 1,), drafts=3, build=_build)
+    fits = format in QUANTIZABLE and hidden % _LEAST_GROUP == 0 and target.schemes(target.head) == [PLAIN]
+    if fits and not quantize:
+        return DrafterCheckpoint(name, architecture, target.reader, source, names, target, format, head_only=True)
     return DrafterCheckpoint(name, architecture, target.reader, source, names, target, quantize)
 
 

@@ -112,6 +112,8 @@ def _replay(description: DeltaNetDescription) -> TritonFunction:
         GROUP=description.value_heads // description.key_heads,
         DIM=description.head_dim,
         TAPS=description.taps,
+        TAPS_BLOCK=power_of_two(description.taps),
+        ROWS=4,
         KEYS=min(_REPLAYED_KEYS, description.head_dim),
         SHARE=power_of_two(ceil_div(description.channels, _replay_parts(description))),
     )

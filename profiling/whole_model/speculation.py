@@ -1,5 +1,6 @@
 """`mirgemm-profile speculation`: what a round costs beside a plain step. How many drafts are kept is forced."""
 
+import gc
 import random
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -14,8 +15,9 @@ from mirgemm.profiling.whole_model.random_weights import random_dflash, with_ran
 from mirgemm.profiling.whole_model.subject import Subject, subject_of
 
 _FIRST_STEPS = 4  # that are not timed: they build the graphs
-_LONGER = 3  # times `--steps`, for plain steps and adapted ones, whose difference is small
+_LONGER = 2  # times `--steps`: so many steps pass while it adapts, and so many plain and adapted ones are timed
 _LONGEST_ANSWER = 4096
+_ROW = "{:>5}  {:<16}{:>8}{:>12}{:>12}{:>18}"
 
 
 class Pace(NamedTuple):
@@ -30,33 +32,28 @@ Timer = Callable[[int, int], Pace]  # lets so many steps pass, and then times so
 def run(args: Namespace) -> None:
     subject, config = with_drafter(subject_of(args, args.model), args)
     device, description = select_device(args.device), subject.checkpoint.description
-    context, lengths = (
-        min(args.prompt + _LONGEST_ANSWER, description.max_positions),
-        args.accepted or [1, args.drafts + 1],
-    )
+    context, many = min(args.prompt + _LONGEST_ANSWER, description.max_positions), _LONGER * args.steps
     limits = {"max_model_len": context, "max_num_seqs": max(args.batches), "enable_prefix_caching": False}
+    plain: dict[int, Pace] = {}
 
     def show(batch: int, label: str, pace: Pace) -> None:
-        ratio = pace.step_seconds / plain[batch].step_seconds
-        cells = f"{pace.drafts:.2f}", f"{1e3 * pace.step_seconds:.3f}", f"{ratio:.3f}", f"{pace.tokens_per_second:,.0f}"
-        print(f"{batch:>5}  {label:<16}", *(f"{cell:>12}" for cell in cells), flush=True)
+        seconds, rate, drafts = pace
+        cells = f"{drafts:.2f}", f"{1e3 * seconds:.3f}", f"{seconds / plain[batch].step_seconds:.3f}", f"{rate:,.0f}"
+        print(_ROW.format(batch, label, *cells), flush=True)
 
     print(f"{subject.checkpoint.name}, {args.method}, with forced acceptance")
-    print(
-        f"batch  {'tokens a round':<16}", *(f"{each:>12}" for each in ("drafts", "ms a step", "over plain", "tokens/s"))
-    )
-    plain: dict[int, Pace] = {}
+    print(_ROW.format("batch", "tokens a round", "drafts", "ms a step", "over plain", "tokens a second"))
     with subject.load(device, **limits) as llm:
         for batch in args.batches:
             with decoding(llm, description.vocab_size, batch, args.prompt) as time:
-                plain[batch] = time(args.steps, _LONGER * args.steps)
+                plain[batch] = time(many, many)
             show(batch, "no speculation", plain[batch])
     with subject.load(device, speculative_config=config, **limits) as llm:
         for batch in args.batches:
             force(llm, 1, adaptive=True)
             with decoding(llm, description.vocab_size, batch, args.prompt) as time:
-                show(batch, "1, adapted", time(args.steps, _LONGER * args.steps))
-                for length in lengths:
+                show(batch, "1, adapted", time(many, many))
+                for length in args.accepted or (1, args.drafts + 1):
                     force(llm, length, adaptive=False)
                     show(batch, str(length), time(_FIRST_STEPS, args.steps))
 
@@ -99,4 +96,8 @@ def decoding(llm: LLM, vocab_size: int, batch: int, prompt: int) -> Iterator[Tim
 
         for index in range(batch):
             session.generate(choices(range(vocab_size), k=prompt), params, streamed=index == batch - 1)
-        yield time
+        gc.disable()  # as in `timeit`: one full collection takes as long as dozens of steps
+        try:
+            yield time
+        finally:
+            gc.enable()

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from mirgemm.model.cache import PAGE_TOKENS, PageGroup, State
 from mirgemm.model.projection_spec import ProjectionSpec
 
-_PRODUCTS_FOR_A_BYTE = 100  # an H100 multiplies and adds about so many in the time that it reads one
+# Fitted to an H100's steps and rounds at batch 1, 8 and 64.
+_PRODUCTS_FOR_A_BYTE = 145  # that add as much to a GEMM's time as one more byte to read
+ROUND_OVERHEAD = 1.08  # a round's attention takes more launches
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,15 @@ class Cost:
         return Cost(dense, experts, share, products)
 
     def __call__(self, rows: int) -> float:
-        """Reading and multiplying overlap, though not perfectly."""
         read = self.dense_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** rows)
-        return math.hypot(read, rows * self.products / _PRODUCTS_FOR_A_BYTE)
+        return read + rows * self.products / _PRODUCTS_FOR_A_BYTE
 
 
-def cache_cost(groups: Sequence[PageGroup], length: float) -> float:
-    """Of one sequence, whatever its rows. A state is read and written."""
+def cache_cost(groups: Sequence[PageGroup], length: float, verifies: bool = False) -> float:
+    """Of one sequence, whatever its rows. A state is read and written, and a round reads it once more."""
     return sum(
         group.layers
         * group.kind.nbytes
-        * (2 if isinstance(group.kind, State) else min(length, group.kind.window or length) / PAGE_TOKENS)
+        * (2 + verifies if isinstance(group.kind, State) else min(length, group.kind.window or length) / PAGE_TOKENS)
         for group in groups
     )

@@ -36,7 +36,7 @@ class SpeculationSpec:
             return SpeculationSpec(config, wanted or _NGRAM_DRAFTS, target)
         own, quantize = target.checkpoint, config.quantization
         if config.model is None:
-            checkpoint = open_mtp(own, quantize)
+            checkpoint = open_mtp(target, quantize)
         else:
             model = config.model
             files = model if isinstance(model, DrafterFiles) else DrafterFiles.locate(model, config.revision)

@@ -9,15 +9,13 @@ from mirgemm.engine.packing import Recipients, pack_step
 from mirgemm.engine.scheduler import Chunk, Scheduler
 from mirgemm.engine.shapes import Shapes
 from mirgemm.engine.speculation.adaptation import Acceptance, choose_counts
-from mirgemm.engine.speculation.cost import cache_cost
+from mirgemm.engine.speculation.cost import ROUND_OVERHEAD, cache_cost
 from mirgemm.engine.speculation.ngrams import Ngrams
 from mirgemm.engine.speculation.packing import RoundPacker, pack_following
 from mirgemm.engine.speculation.round import Guess
 from mirgemm.engine.speculation.spec import SpeculationSpec
 from mirgemm.engine.step import Step
 from mirgemm.model.drafters import DFlash
-
-_ROUND_OVERHEAD = 1.1  # a round's attention takes more launches
 
 
 class Speculator:
@@ -63,14 +61,15 @@ class Speculator:
         limits = [len(guess.drafts) for guess in guesses]
         if not any(limits):
             return []
-        cache = batch * cache_cost(self._scheduler.arena.layout.groups, sum([chunk.end for chunk in chunks]) / batch)
-        plain = spec.target_cost(batch) + cache
+        groups, length = self._scheduler.arena.layout.groups, sum([chunk.end for chunk in chunks]) / batch
+        plain = spec.target_cost(batch) + batch * cache_cost(groups, length)
+        cache = batch * cache_cost(groups, length, verifies=True)
 
         def slowdown(drafts: int, deepest: int) -> float:
-            time = _ROUND_OVERHEAD * (spec.target_cost(batch + drafts) + cache)
+            time = spec.target_cost(batch + drafts) + cache
             if (cost := spec.drafter_cost) and spec.stand_in:
                 time += deepest * cost(batch) if spec.stand_in.is_sequential else cost(batch + drafts)
-            return time / plain
+            return ROUND_OVERHEAD * time / plain
 
         chances = [self._acceptance.chance(guess.kind) for guess in guesses]
         room = self._shapes.most_draws - batch

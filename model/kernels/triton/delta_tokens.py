@@ -177,6 +177,8 @@ def replay(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     TAPS: tl.constexpr,
+    TAPS_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
     KEYS: tl.constexpr,  # the key features of one program
     SHARE: tl.constexpr,  # the channels of the history that it takes
 ):
@@ -198,17 +200,18 @@ def replay(
 
     count = 1 + tl.load(kept + start)
     updates, own_keys, inputs, decays = entry_of(journal, KEY_HEADS, GROUP, DIM)
-    for row in range(start, start + count):
-        k = tl.load(own_keys + row * (2 * entry_words) + head // GROUP * DIM + keys[:, None]).to(tl.float32)
-        update = tl.load(updates + row * entry_words + head * DIM + values[None, :])
-        state = tl.fma(k, update, state * tl.exp2(tl.load(decays + row * entry_words + head)))
-    tl.store(matrix_of(new, head, DIM) + cells, state)
+    channels, ages = part * SHARE + tl.arange(0, SHARE)[None, :], 1 + tl.arange(0, TAPS_BLOCK)[:, None]
+    indices = count - ages  # among the kept rows; an earlier input comes from the old history
+    places, inside = (first + indices + TAPS) % TAPS * CHANNELS + channels, (channels < CHANNELS) & (ages < TAPS)
+    noted = tl.load(inputs + (start + indices) * (2 * entry_words) + channels, inside & (indices >= 0), 0.0)
+    earlier = tl.load(history_of(old, HEADS, DIM) + places, inside & (indices < 0) & (first + indices >= 0), 0.0)
 
-    channels = part * SHARE + tl.arange(0, SHARE)
-    inside = channels < CHANNELS
-    for age in tl.static_range(1, TAPS):
-        index = count - age  # among the kept rows; an earlier input comes from the old history
-        place = (first + index + TAPS) % TAPS * CHANNELS + channels
-        noted = tl.load(inputs + (start + index) * (2 * entry_words) + channels, inside & (index >= 0), 0.0)
-        earlier = tl.load(history_of(old, HEADS, DIM) + place, inside & (index < 0) & (first + index >= 0), 0.0)
-        tl.store(history_of(new, HEADS, DIM) + place, tl.where(index >= 0, noted, earlier), inside)
+    for base in range(0, count, ROWS):
+        for offset in tl.static_range(ROWS):  # so that their loads are in flight together
+            row = start + tl.minimum(base + offset, count - 1)
+            k = tl.load(own_keys + row * (2 * entry_words) + head // GROUP * DIM + keys[:, None]).to(tl.float32)
+            update = tl.load(updates + row * entry_words + head * DIM + values[None, :])
+            decay = tl.exp2(tl.load(decays + row * entry_words + head))
+            state = tl.where(base + offset < count, tl.fma(k, update, state * decay), state)
+    tl.store(matrix_of(new, head, DIM) + cells, state)
+    tl.store(history_of(new, HEADS, DIM) + places, tl.where(indices >= 0, noted, earlier), inside)

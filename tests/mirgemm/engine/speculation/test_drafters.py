@@ -119,21 +119,26 @@ def test_mtp_matches_transformers_layer(with_mtp, device, passes):
     assert 3 <= llm.stats.accepted_tokens < llm.stats.drafted_tokens
 
 
-@pytest.mark.parametrize("name", ["mtp", "dflash2", "speculators"])
+@pytest.mark.parametrize("name", ["mtp", "mtp of a quantized model", "dflash2", "speculators"])
 def test_no_bit_changes_with_drafts_that_are_right_wrong_or_mixed(name, with_mtp, device, tmp_path):
     """A random drafter is wrong when greedy, and shares all that matters, the noise, at a great temperature."""
     folder, config = with_mtp[0], {"method": "mtp"}
-    if name != "mtp":
+    if "mtp" not in name:
         wide = {"selector_top_k": 32} if name == "dflash2" else {}
         folder, config = TARGET, {"method": "dflash", "model": write_drafter(name, tmp_path, **wide)}
     policies = {"temperature": 0}, {"temperature": 1e6, "n": 2}, {"temperature": 4, "top_k": 9, "presence_penalty": 1}
     few = {"logit_bias": dict.fromkeys(range(1, 128, 2), 3e6)} if name == "speculators" else {}
     params = [SamplingParams(max_tokens=12, seed=1, ignore_eos=True, logprobs=1, **each, **few) for each in policies]
     prompts = [[*PROMPT[:12], row] for row in range(3)]
-    options = {"device": device, "deterministic": True, "max_model_len": 48}
+    options = {
+        "device": device,
+        "deterministic": True,
+        "max_model_len": 48,
+        "quantize": "nvfp4" if "quantized" in name else None,
+    }
     options |= {"kv_cache_dtype": "fp8" if name == "dflash2" else "auto"}
     expected = LLM(folder, kv_cache_tokens=512, **options).generate(prompts, params)
-    config |= {"adaptive": False, "quantization": "nvfp4" if name != "dflash2" else None}
+    config |= {"adaptive": False, "quantization": "nvfp4" if name in ("mtp", "speculators") else None}
     llm = LLM(folder, kv_cache_tokens=80, max_num_batched_tokens=30, speculative_config=config, **options)
     core = llm._engine._core
     core.worker.shapes = core.speculator._shapes = replace(core.worker.shapes, graphs=True)  # pads on the CPU too
@@ -188,6 +193,8 @@ def test_a_drafter_that_does_not_fit_is_refused_by_name(tmp_path, changes, confi
 def test_check_tells_of_the_drafter_or_that_the_head_was_left_out(with_mtp, checkpoints, command):
     status, out, _ = command("check", with_mtp[0], "--speculative-config", '{"method": "mtp", "quantization": "int4"}')
     assert status == 0 and "up to 3 a round by mtp" in out and "copy_rows" in out
+    status, out, _ = command("check", with_mtp[0], "--quantize", "int4", "--speculative-config", '{"method": "mtp"}')
+    assert status == 0 and " in bf16+int4" in out  # only its copy of the head is quantized
     status, _, err = command(
         "check", checkpoints / "qwen35moe-nvfp4a16-ct", "--speculative-config", '{"method": "mtp"}'
     )
