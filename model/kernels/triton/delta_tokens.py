@@ -210,7 +210,8 @@ def replay(
         for offset in tl.static_range(ROWS):  # so that their loads are in flight together
             row = start + tl.minimum(base + offset, count - 1)
             k = tl.load(own_keys + row * (2 * entry_words) + head // GROUP * DIM + keys[:, None]).to(tl.float32)
-            update = tl.load(updates + row * entry_words + head * DIM + values[None, :])
+            # Loaded in the shape of the state, whose layout Triton would otherwise change to suit a single row.
+            update = tl.load(updates + row * entry_words + head * DIM + tl.broadcast_to(values[None, :], KEYS, DIM))
             decay = tl.exp2(tl.load(decays + row * entry_words + head))
             state = tl.where(base + offset < count, tl.fma(k, update, state * decay), state)
     tl.store(matrix_of(new, head, DIM) + cells, state)
