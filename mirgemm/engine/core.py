@@ -114,7 +114,7 @@ class Core:
             draws = pack_draws(recipients.draws, self.worker.vocab_size) if recipients.draws else None
             draws = pack_round_draws(guesses, self.worker.vocab_size) if guesses else draws
             self._in_flight = _InFlight(step, self.worker.sample(step, draws), recipients, guesses)
-            if any(guess.drafts and guess.generation.edits_logits for guess in guesses):
+            if any(guess.drafts and guess.generation.edits_on_host for guess in guesses):
                 self._commit()  # such a round's draws are not final without the host
             self.worker.conclude(step)
 
@@ -175,7 +175,7 @@ class Core:
     def _commit_round(self, step: Step, outputs: Outputs, guesses: list[Guess]) -> None:
         """Each sequence takes the draws of its first row and of its kept drafts.
 
-        Edits of the logits depend on the tokens before, so a sequence that has any draws each later position again.
+        A grammar or a processor must see the tokens before, so a sequence with one draws each later position again.
         """
         drawn, edited = _Drawn(outputs), []
 
@@ -187,7 +187,7 @@ class Core:
 
         for index, guess in enumerate(guesses):
             while goes_on(index, guess.next_row):
-                if guess.generation.edits_logits:
+                if guess.generation.edits_on_host:
                     edited.append(index)
                     break
         while edited:

@@ -47,7 +47,8 @@ class Generation(TokenSequence):
         bias = dict(params.logit_bias or {})
         unstoppable = {token: -np.inf for token in request.stop_tokens if params.min_tokens and token < vocab_size}
         self._bias, self._early_bias = _packed(bias), _packed(bias | unstoppable)
-        self.edits_logits = bool(self.history or self.constraint or params.logits_processors or self._early_bias)
+        self.edits_on_host = bool(self.constraint or params.logits_processors)  # for which it must see every token
+        self.edits_logits = bool(self.edits_on_host or self.history or self._early_bias)
 
         self.scores = None if params.logprobs is None else Scores([], [])
         self.prompt_scores = None if params.prompt_logprobs is None or sample else Scores([], [])
@@ -59,10 +60,10 @@ class Generation(TokenSequence):
         if self.to_observe:
             self.reusable = self.observed
 
-    @property
-    def bias(self) -> bytes:
-        """For the next token: pairs of an int32 token and a float32 bias."""
-        return self._early_bias if len(self.tokens) - self.prompt_length < self.params.min_tokens else self._bias
+    def bias(self, drafts: int) -> bytes:
+        """For the token after so many drafts: pairs of an int32 token and a float32 bias."""
+        is_early = len(self.tokens) + drafts - self.prompt_length < self.params.min_tokens
+        return self._early_bias if is_early else self._bias
 
     def sits_out(self) -> bool:
         """A slow grammar needs the token that is in flight, and then time for its mask."""

@@ -1,7 +1,7 @@
 """From the scheduler's chunks to the arrays of a step."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -112,7 +112,7 @@ def pack_draws(generations: Sequence[Generation], vocab_size: int) -> Draws:
     """Their earlier tokens must have been committed."""
     for index, generation in enumerate(generations):
         generation.drawn_at = index
-    return pack_rows(generations, [len(each.tokens) for each in generations], generations, vocab_size)
+    return pack_rows(generations, [len(each.tokens) for each in generations], generations, vocab_size, {})
 
 
 def pack_policies(rows: Sequence[Generation], positions: Sequence[int] | int = 0) -> np.ndarray:
@@ -122,9 +122,16 @@ def pack_policies(rows: Sequence[Generation], positions: Sequence[int] | int = 0
 
 
 def pack_rows(
-    rows: Sequence[Generation], positions: Sequence[int], generations: Sequence[Generation], vocab_size: int
+    rows: Sequence[Generation],
+    positions: Sequence[int],
+    generations: Sequence[Generation],
+    vocab_size: int,
+    drafts: Mapping[Generation, int],
 ) -> Draws:
-    """A draw for each of `rows`. The logits of each of `generations` are edited in its row `drawn_at`."""
+    """A draw for each of `rows`. The logits of each of `generations` are edited in its row `drawn_at`.
+
+    So are the rows of its `drafts`, which follow, as if those were kept.
+    """
     policies, score_counts = pack_policies(rows, positions), None
     if any(each.scores for each in generations):
         counts = [1 + min(each.params.logprobs or 0, vocab_size) if each.scores else 0 for each in rows]
@@ -136,13 +143,14 @@ def pack_rows(
         for each in edited
         for processor in each.params.logits_processors
     ]
-    return Draws(policies, score_counts, processors, _biases(edited), _masks(edited), _penalties(edited))
+    depths = [(each, depth) for each in edited for depth in range(1 + drafts.get(each, 0))]
+    return Draws(policies, score_counts, processors, _biases(depths), _masks(edited), _penalties(depths))
 
 
-def _biases(generations: list[Generation]) -> tuple[np.ndarray, ...]:
-    biases = [each.bias for each in generations]
+def _biases(depths: list[tuple[Generation, int]]) -> tuple[np.ndarray, ...]:
+    biases = [each.bias(depth) for each, depth in depths]
     pairs = np.frombuffer(b"".join(biases), np.int32).reshape(-1, 2)
-    rows = np.repeat([each.drawn_at for each in generations], [len(bias) // 8 for bias in biases])
+    rows = np.repeat([each.drawn_at + depth for each, depth in depths], [len(bias) // 8 for bias in biases])
     return (np.column_stack([rows, pairs]).astype(np.int32),) if len(pairs) else ()
 
 
@@ -152,14 +160,17 @@ def _masks(generations: list[Generation]) -> tuple[np.ndarray, ...]:
     return (np.array(list(active), np.int32), constraints[0].masks(constraints)) if active else ()
 
 
-def _penalties(generations: list[Generation]) -> tuple[np.ndarray, ...]:
-    penalized = [(each, each.history) for each in generations if each.history and each.history.tokens]
-    if not penalized:
+def _penalties(depths: list[tuple[Generation, int]]) -> tuple[np.ndarray, ...]:
+    spans, penalties, histories, start, end = [], [], [], 0, 0
+    for generation, depth in depths:
+        if history := generation.history:
+            if not depth:  # a sequence's rows share its history
+                start, end = end, end + len(history.tokens)
+                histories.append(history)
+            params = generation.params
+            spans.append((generation.drawn_at + depth, start, end, depth))
+            penalties.append((params.repetition_penalty, params.presence_penalty, params.frequency_penalty))
+    if not spans:
         return ()
-    ends = accumulate(len(history.tokens) for _, history in penalized)
-    spans = [(each.drawn_at, end - len(seen.tokens), end) for (each, seen), end in zip(penalized, ends, strict=True)]
-    policies = (each.params for each, _ in penalized)
-    penalties = [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in policies]
-    seen = [history.tokens for _, history in penalized] + [history.counts for _, history in penalized]
-    histories = np.frombuffer(bytearray().join(seen), np.int32).reshape(2, -1)
-    return np.array(spans, np.int32), np.array(penalties, np.float32), histories
+    seen = bytearray().join([each.tokens for each in histories] + [each.counts for each in histories])
+    return np.array(spans, np.int32), np.array(penalties, np.float32), np.frombuffer(seen, np.int32).reshape(2, end)

@@ -21,8 +21,11 @@ class Sampler:
     def __init__(self, streams: Streams, processed_logprobs: bool = False) -> None:
         self._streams, self._processed_logprobs = streams, processed_logprobs
 
-    def sample(self, logits: Tensor, draws: Draws, outputs: Outputs, sampled: Tensor) -> None:
-        """Draws a token for each row into `outputs` and `sampled`, and may overwrite `logits`."""
+    def sample(self, logits: Tensor, draws: Draws, outputs: Outputs, sampled: Tensor, inputs: Tensor) -> None:
+        """Draws a token for each row into `outputs` and `sampled`, and may overwrite `logits`.
+
+        `inputs` are the step's tokens, among which a round has its drafts.
+        """
         upload = self._streams.upload
         edited = draws.processors or draws.bias or draws.mask or draws.penalize
         raw = logits.clone() if edited and draws.score_counts is not None and not self._processed_logprobs else logits
@@ -37,7 +40,7 @@ class Sampler:
         if draws.mask:
             mask(logits, *map(upload, draws.mask))
         if draws.penalize:
-            penalize(logits, *map(upload, draws.penalize))
+            penalize(logits, inputs, *map(upload, draws.penalize))
 
         policies = upload(draws.policies.view(np.int32).reshape(len(logits), -1))
         least = cutoffs(logits, policies) if needs_cutoff(draws.policies) else None

@@ -85,14 +85,16 @@ class Worker:
         """Draws the tokens. In a round it also counts the drafts that equal them."""
         if draws:
             with span("sample"):
-                self._sampler.sample(self._logits[: len(draws.policies)], draws, self._outputs, self._sampled)
+                logits = self._logits[: len(draws.policies)]
+                self._sampler.sample(logits, draws, self._outputs, self._sampled, self._buffers.tokens)
         return self._hand_over(step, self._outputs)
 
     def sample_again(self, step: Step, rows: list[int], draws: Draws) -> Outputs:
         """Replaces the draws of some rows of a round, whose logits have not been edited, and counts again."""
         outputs, places = Outputs(), self.streams.upload(np.array(rows))
         with span("sample"):
-            self._sampler.sample(self._logits[places], draws, outputs, sampled := self._sampled.new_empty(len(rows)))
+            sampled = self._sampled.new_empty(len(rows))
+            self._sampler.sample(self._logits[places], draws, outputs, sampled, self._buffers.tokens)
             self._sampled[places] = sampled
         return self._hand_over(step, outputs)
 

@@ -1,6 +1,7 @@
 """Changes to some rows' logits before the draw: biases, a grammar's mask, and the penalties."""
 
 import math
+from collections import Counter
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from mirgemm.model.kernels.dispatch import with_reference
 _BIASES = 256  # of one program
 BIAS = TritonFunction.of(f"{SOURCE}.edits:bias", "*fp32 i64 *i32 i32", BLOCK=_BIASES)
 MASK = TritonFunction.of(f"{SOURCE}.edits:mask", "*fp32 i64 i32 *i32 *i32 i64", BLOCK=BLOCK)
-PENALIZE = TritonFunction.of(f"{SOURCE}.edits:penalize", "*fp32 i64 *i32 *fp32 *i32 i64", warps=8, BLOCK=1024)
+PENALIZE = TritonFunction.of(f"{SOURCE}.edits:penalize", "*fp32 i64 *i32 *i32 *fp32 *i32 i64", warps=8, BLOCK=1024)
 
 
 def _bias_reference(logits: Tensor, entries: Tensor) -> None:
@@ -40,18 +41,21 @@ def mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     MASK.launch(grid, logits, logits.stride(0), vocab_size, rows, masks, masks.stride(0))
 
 
-def _penalize_definition(logits: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
-    for (row, start, end), (repetition, presence, frequency) in zip(spans.tolist(), penalties, strict=True):
-        tokens, counts = histories[:, start:end]
+def _penalize_definition(logits: Tensor, inputs: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
+    for (row, start, end, drafts), (repetition, presence, frequency) in zip(spans.tolist(), penalties, strict=True):
+        seen = Counter(dict(histories[:, start:end].T.tolist()))
+        seen.update(inputs[row + 1 - drafts : row + 1].tolist())
+        tokens, counts = histories.new_tensor([list(seen), list(seen.values())])
         values = logits[row, tokens]
         values = torch.where(values > 0, values / repetition, values * repetition)
         logits[row, tokens] = values - presence * (counts > 0) - frequency * counts
 
 
 @with_reference(_penalize_definition)
-def penalize(logits: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
-    """`spans[i]` is a row with its start and end in `histories`: distinct tokens, and how often each was generated.
+def penalize(logits: Tensor, inputs: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
+    """`spans[i]` is a row, its start and end in `histories`, and its drafts, which count as generated too.
 
-    `penalties[i]` has that row's repetition, presence and frequency penalties.
+    A history has distinct tokens, and how often each was generated. The drafts are so many of `inputs`, up to the
+    row's own. `penalties[i]` has the row's repetition, presence and frequency penalties.
     """
-    PENALIZE.launch((len(spans),), logits, logits.stride(0), spans, penalties, histories, histories.stride(0))
+    PENALIZE.launch((len(spans),), logits, logits.stride(0), inputs, spans, penalties, histories, histories.stride(0))

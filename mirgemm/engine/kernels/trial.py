@@ -30,7 +30,7 @@ def exercise(device: torch.device) -> None:
     few = torch.from_numpy(generator.standard_normal((rows, 32), np.float32)).to(device)
     bias(few, integers([[1, 5, np.float32(9).view(np.int32)], [2, 0, np.float32(-9).view(np.int32)]]))
     penalties = torch.tensor([[3.0, 2.0, 1.0]], dtype=torch.float32).to(device)
-    penalize(few, integers([[0, 0, 3]]), penalties, integers([[4, 9, 30], [0, 1, 5]]))
+    penalize(few, integers([0, 9, 7]), integers([[2, 0, 3, 2]]), penalties, integers([[4, 9, 30], [0, 1, 5]]))
 
     logits = torch.from_numpy(3 * generator.standard_normal((rows, _VOCABULARY), np.float32)).to(device)
     mask(logits, integers([1]), integers(generator.integers(-(2**31), 2**31, (1, _VOCABULARY // 32))))

@@ -77,7 +77,7 @@ def _moved(chunk: Chunk[Generation], start: int, end: int) -> Chunk[Generation]:
 
 
 def pack_round_draws(guesses: Sequence[Guess], vocab_size: int) -> Draws:
-    """Their earlier tokens must have been committed. Only first rows are edited: the rest depends on what is kept."""
+    """Their earlier tokens must have been committed."""
     rows: list[Generation] = []
     positions: list[int] = []
     for guess in guesses:
@@ -85,7 +85,8 @@ def pack_round_draws(guesses: Sequence[Guess], vocab_size: int) -> Draws:
         generation.drawn_at = guess.row
         positions += range(len(generation.tokens), len(generation.tokens) + count)
         rows += [generation] * count
-    return pack_rows(rows, positions, [guess.generation for guess in guesses], vocab_size)
+    drafts = {guess.generation: len(guess.drafts) for guess in guesses if not guess.generation.edits_on_host}
+    return pack_rows(rows, positions, [guess.generation for guess in guesses], vocab_size, drafts)
 
 
 def pack_following(chunks: Sequence[Chunk[Generation]]) -> np.ndarray:

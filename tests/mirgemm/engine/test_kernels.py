@@ -1,6 +1,7 @@
 """The engine's kernels against their references, and the references against transformers and the theory."""
 
 import math
+from collections import Counter
 from contextlib import nullcontext
 
 import numpy as np
@@ -171,11 +172,27 @@ def test_penalties(kernels, device):
     logits = torch.randn(3, 3000)
     tokens = torch.cat([torch.randperm(3000)[:1500], torch.randperm(3000)[:7]])
     histories = torch.stack([tokens, torch.randint(3, (1507,))]).int()
-    spans, penalties = ints([[2, 0, 1500], [0, 1500, 1507]]), torch.tensor([[1.3, 0.5, 0.25], [1.0, -1.0, 0.0]])
-    result = logits.to(device, copy=True)
-    penalize(result, spans.to(device), penalties.to(device), histories.to(device))
-    penalize.reference(logits, spans, penalties, histories)
+    spans, penalties = ints([[2, 0, 1500, 0], [0, 1500, 1507, 0]]), torch.tensor([[1.3, 0.5, 0.25], [1.0, -1.0, 0.0]])
+    result, inputs = logits.to(device, copy=True), ints([0] * 3)
+    penalize(result, *(each.to(device) for each in (inputs, spans, penalties, histories)))
+    penalize.reference(logits, inputs, spans, penalties, histories)
     torch.testing.assert_close(result.cpu(), logits)
+
+
+@pytest.mark.parametrize("length", [0, 1024, 1030])
+def test_drafts_are_penalized_as_if_they_had_been_generated(kernels, device, length):
+    inputs, logits = [7, 2000, 1029, 5, 2000, 5, 2001, 2000], torch.randn(8, 2100, device=device)
+    before, penalties = Counter({token: token % 3 for token in range(length)}), logits.new_tensor([[1.3, 0.5, 0.25]])
+    after = before.copy()
+    after.update(inputs[1:])
+
+    def penalized(function, seen, drafts):
+        spans, histories = ints([[7, 0, len(seen), drafts]], device), ints([list(seen), list(seen.values())], device)
+        function(result := logits.clone(), ints(inputs, device), spans, penalties, histories)
+        return result
+
+    assert torch.equal(penalized(penalize, before, 7), penalized(penalize, after, 0))
+    torch.testing.assert_close(penalized(penalize, before, 7), penalized(penalize.reference, before, 7))
 
 
 def test_biases(kernels, device):

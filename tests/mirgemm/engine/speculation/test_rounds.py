@@ -67,8 +67,8 @@ def test_mixed_drafts_change_no_bit_under_any_policy_or_pressure(name, device, c
 def test_steps_that_are_packed_before_their_round_is_over_change_no_bit(
     name, fp8, device, checkpoints, tmp_path, monkeypatch
 ):
-    """With no edits of the logits the host never waits for a round, whether a round, a prefill or a decode follows."""
-    folder, params = checkpoints / name, policies([POLICIES[0], POLICIES[1], {"stop_token_ids": range(0, 128, 9)}] * 2)
+    """With no grammar or processor the host never waits for a round, whether a round, a prefill or a decode follows."""
+    folder, params = checkpoints / name, policies([*POLICIES[:4], {"frequency_penalty": -2}, POLICIES[1]])
     params = [replace(each, max_tokens=26 - 3 * row) for row, each in enumerate(params)]
     if not folder.exists():
         save(name, folder := tmp_path)
