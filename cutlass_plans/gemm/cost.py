@@ -39,6 +39,8 @@ class Costs:
     fixup_per_block: float  # some for each block that leaves sums,
     fixup_per_output: float  # and some for each of those sums
     find_expert: float  # clocks for a tile, and for each 32 experts
+    int4: float  # clocks more than FP4's to dequantize 64 rows of a K block,
+    int4_to_fp8: float  # and to convert them to E4M3
     l2_bytes_per_us: float
     blend: float  # the norm that joins the times to multiply and to read, which overlap, but not fully
 
@@ -73,7 +75,9 @@ class Costs:
             each = spec.tokens / weights
             token_tiles = weights * (1 if each + 2 * each**0.5 < tile.tokens else max(1, each / tile.tokens + 0.5))
             count = token_tiles * tile.count(1, form.rows)
-        mainloop = round_up(form.k_blocks if tile.persistent else split_k_blocks, tile.k_blocks) * cost.k_block
+        slower = (self.int4_to_fp8 if tile.fp8 else self.int4) * (form.encoding.format == "int4")
+        k_blocks = round_up(form.k_blocks if tile.persistent else split_k_blocks, tile.k_blocks)
+        mainloop = k_blocks * (cost.k_block + slower * tile.rows / 64)
         rest, outputs = cost.rest + self.find_expert * ceil_div(form.experts, 32), tile.rows * tile.tokens
         if stream_k:
             leavers = stream_k / count - 1 if stream_k % count == 0 else math.ceil(stream_k / count)
@@ -104,8 +108,8 @@ class Costs:
 
 
 def follows_a_full_card(spec: Spec) -> bool:
-    """In a model such a GEMM follows attention or another GEMM, and any other follows a norm."""
-    return spec.accumulate or spec.settled
+    """In a model such a GEMM follows attention or another GEMM, and any other follows a norm or a quantizer."""
+    return (spec.accumulate or spec.settled) and spec.input_format != "fp8"
 
 
 @cache
@@ -118,8 +122,9 @@ def _clusters(multiprocessors: int, blocks: int, size: int) -> float:
 
 @cache
 def tile_key(tile: Tile, encoding: Encoding) -> str:
-    """The quantized formats take nearly the same time, and share their constants."""
-    return f"{'bf16' if encoding.format == 'bf16' else 'quantized'} {tile.name}"
+    """The formats that a tile dequantizes take nearly the same time, and share their constants."""
+    as_it_lies = encoding.element == ("e4m3" if tile.fp8 else "bf16")
+    return f"{encoding.element if as_it_lies else 'quantized'} {tile.name}"
 
 
 COSTS = Costs.read(FITTED)

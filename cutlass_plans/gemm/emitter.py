@@ -79,10 +79,11 @@ def _atom(instruction: cutlass.MathInstruction, a_in_shared_memory: bool) -> str
     )
     if instruction.instruction_shape[0] != _WGMMA_ROWS:
         return f"SM80_{shape}_{c}{a}{b}{c}_TN"
+    a_from = "SS" if a_in_shared_memory else "RS"
     if instruction.element_b == DataType.e4m3:
-        return f"SM90::GMMA::MMA_{shape}_{c}{a}{b}_RS_TN<>"
+        return f"SM90::GMMA::MMA_{shape}_{c}{a}{b}_{a_from}_TN<>"
     major = "cute::SM90::GMMA::Major::K"
-    return f"SM90::GMMA::MMA_{shape}_{c}{a}{b}_{'SS' if a_in_shared_memory else 'RS'}<{major}, {major}>"
+    return f"SM90::GMMA::MMA_{shape}_{c}{a}{b}_{a_from}<{major}, {major}>"
 
 
 def emit(operation: MixedInputGemmOperation) -> str:
@@ -103,7 +104,6 @@ def emit(operation: MixedInputGemmOperation) -> str:
         "PACED": int(tile.paced),
         "STREAM_K": int(tile.stream_k),
         "FOLDS": int(tile.folds),
-        "RUN_STAGES": tile.run_stages(operation.encoding),
         "PRODUCER_REGISTERS": tile.traded_registers[0],
         "CONSUMER_REGISTERS": tile.traded_registers[1],
     }
@@ -111,7 +111,7 @@ def emit(operation: MixedInputGemmOperation) -> str:
         "name": operation.procedural_name(),
         "arch": operation.arch,
         "shapes": _MORE_SHAPES if n not in (8, 16, 32, 64, 96, 128, 192, 256) else "",
-        "mainloop": "fp8" if instruction.element_b == DataType.e4m3 else "wgmma" if m == _WGMMA_ROWS else "mma",
+        "mainloop": "wgmma" if m == _WGMMA_ROWS else "mma",
         "element_weight": DataTypeTag[operation.A.element],
         "element_x": DataTypeTag[operation.B.element],
         "element_a": DataTypeTag[instruction.element_a],

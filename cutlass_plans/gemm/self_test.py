@@ -8,7 +8,7 @@ import torch
 
 from ..errors import PlanError
 from ..runtime.launch import preload
-from ..weights.encoding import ENCODINGS, Encoding, Gate
+from ..weights.encoding import ENCODINGS, FP8_ENCODINGS, Encoding, Gate
 from ..weights.packing import Form
 from .case import EXPERTS, TOLERANCE, Case
 from .multiply import gemm_kernels
@@ -19,6 +19,7 @@ from .stock.block_scaled import fits_fp4_cores
 from .tiles import Tile, tiles
 
 _FORMATS = [each for each in ENCODINGS if each.format != "int4" or each.name in ("int4g128", "int4g32z")]
+_FORMATS += [each for each in FP8_ENCODINGS if each.format != "int4" or each.name == "int4g128_for_fp8"]
 _FEW = 64  # tokens. A smaller tile meets all its cases with fewer, and a sanitizer is slow.
 
 

@@ -45,8 +45,11 @@ def map_weight(device: int, codes: int, scales: int, form: Form, tile: Tile) -> 
         return _map_bf16(device, codes, rows, form.in_features, form.columns, tile.rows, box_k_blocks), _UNUSED
     row_tiles, box_tiles = rows // TILE_ROWS, tile.rows // TILE_ROWS
     words = TILE_ROWS * K_BLOCK * encoding.code_bits // 32
-    sizes, box = (words, form.k_blocks, row_tiles), (words, tile.k_blocks, box_tiles)
-    code_map = encode_tensor_map(device, codes, 4, sizes, (words, words * form.k_blocks), box)
+    axes = [(form.k_blocks, words, tile.k_blocks), (row_tiles, words * form.k_blocks, box_tiles)]
+    if encoding.for_fp8 and encoding.element == "e4m3":  # `wgmma` needs a K block's rows at one stride
+        axes.reverse()
+    sizes, strides, box = zip(*axes, strict=True)
+    code_map = encode_tensor_map(device, codes, 4, (words, *sizes), strides, (words, *box))
     if not encoding.scale_bytes:
         return code_map, _UNUSED
     line, box = TILE_ROWS * encoding.scale_bytes // 4 * form.records, (tile.scale_words(encoding), box_tiles, 1)

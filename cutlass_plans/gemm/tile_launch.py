@@ -19,10 +19,10 @@ _REMEMBERED_OPERANDS = 1024
 
 
 def _tile_tokens(spec: Spec, tile: Tile) -> int:
-    """The tokens are spread evenly over their tiles. `wgmma` needs whole periods of the swizzle, which is 8 tokens."""
-    if spec.form.experts or tile.pair > 1:
+    """The tokens are spread evenly over their tiles, in whole periods of the swizzle."""
+    if spec.form.experts or tile.pair > 1 or not tile.wgmma:
         return tile.tokens
-    return round_up(ceil_div(spec.tokens, ceil_div(spec.tokens, tile.tokens)), 8 if tile.wgmma else 1)
+    return round_up(ceil_div(spec.tokens, ceil_div(spec.tokens, tile.tokens)), 8)
 
 
 class TileLaunch:

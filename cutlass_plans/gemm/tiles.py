@@ -34,7 +34,6 @@ class Tile:
     stream_k: bool = False  # persistent blocks can share tiles along K: see `csrc/stream_k.cuh`
     folds: bool = False  # a persistent block that sums K in splits, and so gets the bits of a cluster
     fp8: bool = False  # its inputs are FP8, and not BF16
-    run: int = 0
 
     @property
     def name(self) -> str:
@@ -44,9 +43,7 @@ class Tile:
         stream = (f"_stream{self.buffers}" if self.buffers else "_loop" * self.persistent) + "_twice" * (
             self.blocks > 1
         )
-        return (
-            mainloop + warps + stream + "_pair" * (self.pair > 1) + "_fold" * self.folds + f"_run{self.run}" * self.fp8
-        )
+        return mainloop + warps + stream + "_pair" * (self.pair > 1) + "_fold" * self.folds
 
     @property
     def row_warps(self) -> int:
@@ -98,14 +95,10 @@ class Tile:
         """Of 16 rows, in one stage."""
         return ceil_div(self.k_blocks * K_BLOCK, encoding.scale_span) * TILE_ROWS * encoding.scale_bytes // 4
 
-    def run_stages(self, encoding: Encoding) -> int:
-        """That FP8 tensor cores sum on their own: see `csrc/mainloop_fp8.cuh`. A block's scale ends a run."""
-        return (encoding.group // K_BLOCK if encoding.format == "fp8_block" else self.run) // self.k_blocks
-
     def fits(self, encoding: Encoding, arch: str) -> bool:
         """With wider codes a tile may have too few stages. Stream-K's have close neighbours, so they ask more."""
-        if self.fp8 and encoding.format == "fp8_block" and not (self.run and self.run_stages(encoding)):
-            return False
+        if self.fp8 and encoding.format == "fp8_block" and (self.k_blocks != 2 or self.rows * self.tokens > 128 * 192):
+            return False  # a stage must be one block, whose sums need a second accumulator
         stages = 3 if self.stream_k else 2
         return self.scale_words(encoding) <= _BOX_LIMIT and self.stages(encoding, arch) >= stages
 
@@ -165,6 +158,7 @@ _QUANTIZED = (
     _stream_k(192, 32, 4),
     _stream_k(192, 48, 2),
     _stream_k(192, 64, 2),
+    _stream_k(256, 64, 2),
     _stream_k(192, 80, 2),
     _stream_k(128, 96, 2),
     _stream_k(192, 112, 2),
@@ -187,34 +181,47 @@ _DENSE = (
     _wgmma(64, 64, 2, blocks=1),
     _wgmma(128, 64, 1),
     _wgmma(128, 128, 1, blocks=1),
+    _wgmma(256, 128, 1, 2, blocks=1),
     _stream(128, 64, 1),
     _stream(128, 128, 1),
     _stream(128, 128, 1, pair=2, folds=True),
     _stream(192, 128, 1),
     _stream(128, 256, 1, pair=2),
 )
-_fp8 = partial(Tile, wgmma=True, fp8=True, run=16)
+_fp8 = partial(Tile, wgmma=True, fp8=True)
 _fp8_stream = partial(_fp8, blocks=1, persistent=True, buffers=2)
 _fp8_stream_k = partial(_fp8_stream, stream_k=True)
-_FP8 = (
-    _fp8(64, 16, 4),
+_FP8_SPLIT_K = (
     _fp8(64, 32, 4),
-    _fp8(128, 32, 4),
     _fp8(64, 64, 4),
-    _fp8(128, 64, 2, run=0),
     _fp8(128, 64, 4, blocks=1),
     _fp8(128, 128, 2, blocks=1),
-    _fp8(192, 128, 2, blocks=1, run=0),
+    _fp8(192, 128, 2, blocks=1),
+)
+_TO_FP8 = (  # for 4-bit weights
+    *_FP8_SPLIT_K,
+    _fp8(128, 32, 4),
     _fp8_stream_k(256, 32, 4),
     _fp8_stream_k(192, 64, 4),
     _fp8_stream_k(256, 64, 4, 2),
     _fp8_stream_k(192, 96, 2),
-    _fp8_stream_k(128, 128, 2),
     _fp8_stream_k(128, 128, 4),
-    _fp8_stream_k(192, 128, 2, run=0),
-    _fp8_stream_k(192, 192, 2, run=0),
-    _fp8_stream_k(128, 256, 2, run=0),
-    _fp8_stream(128, 256, 2, pair=2, run=0),
+    _fp8_stream_k(192, 128, 2),
+    _fp8_stream_k(128, 192, 2),
+    _fp8_stream_k(128, 256, 2),
+    _fp8_stream(128, 256, 2, pair=2),
+)
+_IN_FP8 = (
+    *_FP8_SPLIT_K,
+    _fp8(64, 64, 2),
+    _fp8_stream_k(128, 64, 2),
+    _fp8_stream_k(192, 64, 2),
+    _fp8_stream(64, 128, 2, pair=2),
+    _fp8_stream_k(128, 128, 2),
+    _fp8_stream(128, 128, 2, pair=2),
+    _fp8_stream_k(192, 128, 2),
+    _fp8_stream_k(128, 256, 2),
+    _fp8_stream(128, 256, 2, pair=2),
 )
 # No card has run these.
 _WITHOUT_WGMMA = (Tile(64, 32, 2), Tile(128, 64, 1, 2, blocks=1))
@@ -226,7 +233,7 @@ def tiles(encoding: Encoding, arch: str, deterministic: bool) -> tuple[Tile, ...
     listed: tuple[Tile, ...] = _DENSE if encoding.format == "bf16" else _QUANTIZED
     if encoding.for_fp8:  # BF16 inputs serve small M alone
         small = () if deterministic else (tile for tile in listed if not tile.wgmma)
-        listed = (*small, *_FP8) if TARGETS[arch].has_wgmma else ()
+        listed = (*small, *(_IN_FP8 if encoding.element == "e4m3" else _TO_FP8)) if TARGETS[arch].has_wgmma else ()
     elif not TARGETS[arch].has_wgmma:
         listed = (*(tile for tile in listed if not tile.wgmma), *_WITHOUT_WGMMA)
     fitting = (tile for tile in listed if tile.fits(encoding, arch))

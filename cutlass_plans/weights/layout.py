@@ -12,6 +12,7 @@ of their own, with rows g and g + 8 in the low and the high half of a word.
 For FP8 tensor cores, lane `4g + t` instead holds k = 16t to 16t + 15 of both rows, so that it needs one scale for each.
 Instruction j takes 8 of them: the even ones in registers 0 and 1, and the odd ones in 2 and 3. With 4 bits a row's 8
 are one word, with the even ones in its low half. `gemm/fp8_input.py` puts the activations in the same order of K.
+A tile of FP8 codes is what `wgmma` reads from shared memory: 2 by 4 matrices of 8 rows by 16 bytes.
 """
 
 from collections.abc import Sequence
@@ -50,7 +51,7 @@ _CODE_LAYOUTS = {  # by the type of a code and `for_fp8`: the axes of a K block,
     ("e4m3", False): ((2, 2, 2, 4, 2), (0, 3, 4, 2, 7, 5, 6, 1, 8), _FP8_PLACES),
     ("e2m1", True): (*_NIBBLES_FOR_FP8, _INT4_PLACES),
     ("u4", True): (*_NIBBLES_FOR_FP8, _INT4_PLACES),
-    ("e4m3", True): ((4, 2, 4, 2), (0, 3, 5, 2, 4, 7, 1, 6), list(range(32))),
+    ("e4m3", True): ((4, 2, 4, 2), (0, 3, 1, 5, 7, 2, 4, 6), list(range(32))),
 }
 # Scales: tile, row half, g, record, word, the two bytes of a half word.
 _SCALE_ORDER = (0, 3, 2, 4, 1, 5)

@@ -18,10 +18,10 @@ __device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t sele
   return result;
 }
 
-// The top bit of each byte from `signs`, and the other bits from `magnitudes`.
-__device__ inline uint32_t with_signs(uint32_t magnitudes, uint32_t signs) {
+// (mask & chosen) | (~mask & others), in one instruction.
+__device__ inline uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t others) {
   uint32_t result;
-  asm("lop3.b32 %0, %1, %2, 0x80808080, 0xD8;" : "=r"(result) : "r"(magnitudes), "r"(signs));
+  asm("lop3.b32 %0, %1, %2, %3, 0xD8;" : "=r"(result) : "r"(others), "r"(chosen), "r"(mask));
   return result;
 }
 
@@ -36,14 +36,9 @@ struct Fp8Policy : Policy<WORDS, K_BLOCKS> {
   }
 };
 
-// The codes are the fragments.
+// FP8 tensor cores read these codes from shared memory.
 template <int WORDS, int K_BLOCKS>
 struct E4m3ForFp8 : Fp8Policy<WORDS, K_BLOCKS> {
-  __device__ static void to_e4m3(const uint32_t* codes, const uint32_t*, int j, Fragment& a) {
-#pragma unroll
-    for (int reg = 0; reg < 4; ++reg) a[reg] = codes[4 * j + reg];
-  }
-
   // Two neighbours along K are the same byte of two words.
   __device__ static __nv_bfloat162 placed(const uint32_t* codes, int slice, int reg) {
     const uint32_t* even = codes + slice / 2 * 4 + reg % 2;
@@ -66,7 +61,7 @@ struct Fp8BlockForFp8 : E4m3ForFp8<2, 2> {
     for (int reg = 0; reg < 4; ++reg) a[reg] = Fp8Block::scaled(placed(codes, slice, reg), scales, reg);
   }
 
-  // Of rows g and g + 8.
+  // The scales of rows g and g + 8.
   __device__ static float2 factors(const uint32_t* scales) {
     const float2 high = __bfloat1622float2(as_pair(scales[0])), low = __bfloat1622float2(as_pair(scales[1]));
     return {(high.x + low.x) * 0x1p-120f, (high.y + low.y) * 0x1p-120f};
@@ -91,20 +86,22 @@ struct E2m1ForFp8 : Fp8Policy<32 / GROUP, 1, 1> {
       const uint32_t low = scale * (0x01010100 / 2) + 0x19100000 / 2, high = (scale * 0x01010101 + 0x39302920) / 2;
       // A sign is the top bit of a nibble, and so of a byte in the word or in the word moved up by a nibble.
       const uint32_t word = codes[2 * j + row], magnitudes = word & 0x77777777;
-      a[row] = with_signs(pick_bytes(low, high, magnitudes), pick_bytes(word << 4, word, 0x5140));
-      a[2 + row] = with_signs(pick_bytes(low, high, magnitudes >> 16), pick_bytes(word << 4, word, 0x7362));
+      a[row] = select_bits(0x80808080, pick_bytes(word << 4, word, 0x5140), pick_bytes(low, high, magnitudes));
+      a[2 + row] =
+          select_bits(0x80808080, pick_bytes(word << 4, word, 0x7362), pick_bytes(low, high, magnitudes >> 16));
     }
   }
 
-  // One multiplication puts two copies of a nibble seem in each half, so that  s000000e em000000  can be masked out.
-  // A scale eeeemmmr -> 01111eee emmm0000.
+  // As in `formats.cuh`, a code seem -> s000000e em000000, and a scale eeeemmmr -> 01111eee emmm0000. The signs of a
+  // byte's two codes are first copied 6 bits up, with rotation, so that one more shift places both sign and magnitude.
   __device__ static void dequantize(const uint32_t* codes, const uint32_t* scales, int slice, Fragment& a) {
     const uint32_t scale = mask_and_set(__funnelshift_r(scales[0], scales[0], 8 * byte() - 3), 0x07F007F0, 0x78007800);
 #pragma unroll
     for (int reg = 0; reg < 4; ++reg) {
-      const uint32_t word = codes[slice / 2 * 2 + reg % 2] >> slice % 2 * 8;
-      const uint32_t copies = reg < 2 ? (word & 0x000F000F) * 0x1040 : (word & 0x00F000F0) * 0x104;
-      a[reg] = as_bits(__hmul2_rn(as_pair(copies & 0x81C081C0), of_register(scale, reg)));
+      const uint32_t word = codes[slice / 2 * 2 + reg % 2], up = 6 - 4 * (slice % 2 * 2 + reg / 2);
+      const uint32_t spread = select_bits(slice % 2 ? 0x00220022 : 0x22002200, __funnelshift_l(word, word, 6), word);
+      const uint32_t placed = slice % 2 ? __funnelshift_l(spread, spread, up) : spread << up;
+      a[reg] = as_bits(__hmul2_rn(as_pair(placed & 0x81C081C0), of_register(scale, reg)));
     }
   }
 };

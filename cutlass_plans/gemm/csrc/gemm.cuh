@@ -39,6 +39,7 @@ __device__ void for_each_tile(const Params& p, Body body) {
     }
     body(work, first);
     if constexpr (!T::PERSISTENT) return;
+    __syncwarp();  // without it the compiler takes the warp to have diverged, and uses no uniform registers
   }
 }
 

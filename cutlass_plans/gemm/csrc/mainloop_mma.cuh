@@ -1,7 +1,6 @@
 // The mainloop on `mma.sync`: for small M, where a warp can work on as few as 16 rows, and for cards without `wgmma`.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
 #include "pipeline.cuh"
@@ -47,8 +46,7 @@ __device__ void multiply(Pipeline<T>& pipeline, const Role<T>& role, int stages,
       for (int half = 0; half < 2; ++half) {
         uint32_t b[T::OCTETS][4];  // 8 tokens by 32 of K
 #pragma unroll
-        for (int n = 0; n < T::OCTETS; ++n)
-          load_tokens<T>(pipeline.x(), k_block * (T::TOKENS > 1 ? role.tile_tokens : 1) + 8 * n, half, b[n]);
+        for (int n = 0; n < T::OCTETS; ++n) load_tokens<T>(pipeline.x(), k_block * T::TOKENS + 8 * n, half, b[n]);
 #pragma unroll
         for (int j = 0; j < 2; ++j)
 #pragma unroll

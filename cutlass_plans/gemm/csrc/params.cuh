@@ -33,9 +33,9 @@ struct Params {
   int split;           // blocks of a cluster, which take one split each
   int row_units;       // tiles along the rows, or pairs of them
   int token_tiles;
-  int tile_tokens;     // that a tile loads, which may be fewer than it multiplies: TMA is slow to fill a box with zeros
-  int band;            // token tiles that are taken together: see `locate`
-  int stream_k_tiles;  // 0 without stream-K
+  int tile_tokens;       // that a tile loads. `wgmma` may multiply more: TMA is slow to fill a box with zeros.
+  int band;              // token tiles that are taken together: see `locate`
+  int stream_k_tiles;    // 0 without stream-K
   int stream_k_stages;   // of a block's run,
   int stream_k_longer;   // but so many first blocks have one more
   int wait_for_offsets;  // the previous kernel may have written them

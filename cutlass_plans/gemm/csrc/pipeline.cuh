@@ -1,6 +1,8 @@
 // The pipeline: stages in shared memory, which the producer warps fill by TMA and the consumer warps empty.
 #pragma once
 
+#include <cute/arch/copy_sm75.hpp>
+
 #include "tile.cuh"
 
 namespace mirgemm {
@@ -28,6 +30,10 @@ struct Pipeline {
   __device__ char* x() const { return shared_memory() + stage * T::X_BYTES; }
   // [row tile][K block][words], but BF16 lies like the activations.
   __device__ char* codes() const { return shared_memory() + T::CODES_AT + stage * T::CODE_BYTES; }
+  // Of codes that are MATRICES.
+  __device__ char* matrices(int row_tile, int k_block) const {
+    return codes() + (k_block * T::ROW_TILES + row_tile) * 1024;
+  }
   // [row tile][record][g][words]
   __device__ char* scales() const { return shared_memory() + T::SCALES_AT + stage * T::SCALE_PITCH; }
 
@@ -74,21 +80,34 @@ struct Packed {
   Scales scales;
 
   __device__ void load(const Pipeline<T>& pipeline, int row_tile, int k_block) {
-    constexpr int LOADS = T::CODE_WORDS / 4;  // of 16 bytes
+    constexpr int LOADS = T::AS_IT_LIES ? 0 : T::CODE_WORDS / 4;  // of 16 bytes
+    const int lane = T::lane();
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
-      const uint4 words = reinterpret_cast<const uint4*>(
-          pipeline.codes())[((row_tile * T::K_BLOCKS + k_block) * LOADS + i) * 32 + T::lane()];
+      uint4 words;
+      if constexpr (T::MATRICES) {  // each lane names one row of one of the fragment's four matrices
+        const auto tile = reinterpret_cast<const cute::uint128_t*>(pipeline.matrices(row_tile, k_block));
+        cute::SM75_U32x4_LDSM_N::copy(tile[lane / 8 % 2 * 32 + (2 * i + lane / 16) * 8 + lane % 8], words.x, words.y,
+                                      words.z, words.w);
+      } else {
+        words = reinterpret_cast<const uint4*>(
+            pipeline.codes())[((row_tile * T::K_BLOCKS + k_block) * LOADS + i) * 32 + lane];
+      }
       codes[4 * i] = words.x, codes[4 * i + 1] = words.y, codes[4 * i + 2] = words.z, codes[4 * i + 3] = words.w;
     }
     if constexpr (Format::SCALE_WORDS > 0) {
       const int record = row_tile * T::RECORDS + k_block / Format::RECORD_K_BLOCKS;
-      const int word = (record * 8 + T::lane() / 4) * Format::SCALE_WORDS + Format::first_word(T::lane() % 4);
+      const int word = (record * 8 + lane / 4) * Format::SCALE_WORDS + Format::first_word(lane % 4);
       scales = *reinterpret_cast<const Scales*>(pipeline.scales() + 4 * word);
     }
   }
 
-  __device__ void dequantize(int slice, Fragment& a) const { Format::dequantize(codes, scales.words, slice, a); }
+  __device__ void dequantize(int slice, Fragment& a) const {
+    if constexpr (T::FP8)
+      Format::to_e4m3(codes, scales.words, slice, a);
+    else
+      Format::dequantize(codes, scales.words, slice, a);
+  }
 };
 
 }  // namespace mirgemm

@@ -42,6 +42,8 @@ struct Producer {
       pipeline.reserve(WEIGHT, T::CODE_BYTES + T::SCALE_BYTES);
       if constexpr (T::DENSE)
         for_boxes(p.codes, pipeline.codes(), T::ROWS, row, k_block, copy);
+      else if constexpr (T::MATRICES)
+        copy(p.codes, pipeline.codes(), 0, row / 16, k_block);
       else
         copy(p.codes, pipeline.codes(), 0, k_block, row / 16);
       if constexpr (T::SCALE_BYTES > 0)

@@ -23,6 +23,11 @@ struct Tile : Config {
   using Instruction = typename Config::Instruction;
   static constexpr bool DENSE = std::is_same_v<typename Config::ElementWeight, cutlass::bfloat16_t>;
   static constexpr bool FP8 = std::is_same_v<typename Instruction::ElementB, cutlass::float_e4m3_t>;
+  // The weight is of the instruction's own type, so it is not dequantized.
+  static constexpr bool AS_IT_LIES = std::is_same_v<typename Config::ElementWeight, typename Instruction::ElementA>;
+  // FP8 codes that are laid out for `wgmma`. A stage then has all row tiles of a K block together.
+  static constexpr bool MATRICES =
+      Format::FOR_FP8 && std::is_same_v<typename Config::ElementWeight, cutlass::float_e4m3_t>;
   // A lane's share of 16 rows by one K block of the weight.
   static constexpr int CODE_WORDS = cutlass::sizeof_bits<typename Config::ElementWeight>::value;
 

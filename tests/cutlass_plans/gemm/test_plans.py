@@ -8,7 +8,7 @@ import pytest
 import torch
 from triton import knobs
 
-from cutlass_plans import Card, Gate, Spec, candidates, make_plan, matmul
+from cutlass_plans import Card, Gate, Spec, candidates, make_plan, matmul, quantize_input
 from cutlass_plans.gemm.kernel import GemmKernel
 from cutlass_plans.gemm.multiply import gemm_kernels
 from cutlass_plans.gemm.reference import reference_matmul
@@ -16,12 +16,17 @@ from cutlass_plans.gemm.self_test import crowded_specs, ragged_specs, selftest
 from cutlass_plans.runtime.launch import preload
 from cutlass_plans.runtime.store import fetch_all
 from cutlass_plans.runtime.targets import REGISTERS_PER_BLOCK, TARGETS
-from cutlass_plans.weights.encoding import ENCODINGS, Encoding, ceil_div
+from cutlass_plans.weights.encoding import ENCODINGS, FP8_ENCODINGS, Encoding, ceil_div
+from cutlass_plans.weights.encoding import ENCODINGS_BY_NAME as BY_NAME
 from cutlass_plans.weights.packing import Form
 from cutlass_plans.weights.samples import random_packed
 
-BY_NAME = {encoding.name: encoding for encoding in ENCODINGS}
 FORMATS = ["bf16", "fp8", "nvfp4", "mxfp4", "int4g128z"]
+FOR_FP8 = ["fp8_for_fp8", "fp8_block_for_fp8", "nvfp4_for_fp8", "int4g128z_for_fp8"]
+
+
+def own_input(x, form):
+    return quantize_input(x) if form.encoding.for_fp8 else x
 
 
 @pytest.mark.parametrize(
@@ -36,12 +41,24 @@ def test_both_token_regimes_compile_with_no_spills(name, arch):
         assert 0 < binary.registers * binary.threads <= REGISTERS_PER_BLOCK
 
 
+@pytest.mark.parametrize("name", ["fp8_block_for_fp8", "nvfp4_for_fp8"])
+def test_fp8_inputs_reach_the_fp8_tensor_cores_with_no_spills(name, tmp_path):
+    form = Form(BY_NAME[name], 4096, 4096)
+    tile = candidates(Spec(4096, form, input_format="fp8"), Card())[0].tile
+    (binary,) = fetch_all([GemmKernel(form.encoding, tile, "sm_90a")])
+    assert binary.spill_bytes == 0 and "serialized" not in binary.log and "QGMMA" in disassembled(binary, tmp_path)
+
+
+def disassembled(binary, folder):
+    (folder / "cubin").write_bytes(binary.image)
+    return subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", folder / "cubin"], text=True)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_warp_fences_its_loads_before_it_gives_a_stage_back(name, tmp_path):
     form = Form(BY_NAME[name], 4096, 4096)
     (binary,) = fetch_all([GemmKernel(form.encoding, candidates(Spec(1, form), Card())[0].tile, "sm_90a")])
-    (tmp_path / "cubin").write_bytes(binary.image)
-    code = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", tmp_path / "cubin"], text=True)
+    code = disassembled(binary, tmp_path)
     # A1T0 is an arrival that announces no bytes: a consumer's.
     events = re.findall(r"\bLDS|FENCE\.VIEW\.ASYNC|ARRIVE\.TRANS64\.A1T0", code)
     assert {events[i - 1] for i, event in enumerate(events) if event.startswith("ARRIVE")} == {"FENCE.VIEW.ASYNC"}
@@ -49,14 +66,16 @@ def test_a_warp_fences_its_loads_before_it_gives_a_stage_back(name, tmp_path):
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_every_kernel_has_a_name_of_its_own_and_room_for_a_pipeline(arch):
-    kernels = {kernel for each in ENCODINGS for exact in (False, True) for kernel in gemm_kernels(each, arch, exact)}
+    kernels = {
+        kernel for each in BY_NAME.values() for exact in (False, True) for kernel in gemm_kernels(each, arch, exact)
+    }
     assert len({kernel.name for kernel in kernels}) == len(kernels)
     assert all(kernel.stages >= 2 and kernel.shared_bytes <= TARGETS[arch].shared_bytes for kernel in kernels)
     assert all(kernel.tile.scale_words(kernel.encoding) <= 256 for kernel in kernels)  # or TMA refuses the box
 
 
 @pytest.mark.parametrize("card", [Card(), Card("sm_90a", 114), Card("sm_100a", 148), Card("sm_120a", 188)])
-@pytest.mark.parametrize("encoding", ENCODINGS, ids=BY_NAME)
+@pytest.mark.parametrize("encoding", [*ENCODINGS, *FP8_ENCODINGS[:5]], ids=lambda encoding: encoding.name)
 def test_the_selftest_reaches_every_tile_and_a_second_turn_of_each_persistent_one(encoding, card):
     compiled = {kernel.tile for exact in (False, True) for kernel in gemm_kernels(encoding, card.arch, exact)}
     assert compiled <= {choice.tile for spec in ragged_specs(encoding) for choice in candidates(spec, card)}
@@ -76,9 +95,9 @@ def test_every_tile_matches_the_reference(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FORMATS + FOR_FP8)
 @pytest.mark.parametrize(
-    "n, k, gate, experts", [(328, 2944, None, 0), (20000, 384, None, 0), (168, 2944, Gate.SILU, 3)]
+    "n, k, gate, experts", [(328, 9088, None, 0), (20000, 384, None, 0), (168, 2944, Gate.SILU, 3)]
 )
 def test_a_deterministic_row_has_the_same_bits_in_every_tile_at_any_token_count(name, n, k, gate, experts):
     weight = random_packed(Form(BY_NAME[name], k, n, gate, experts), "cuda")
@@ -90,10 +109,10 @@ def test_a_deterministic_row_has_the_same_bits_in_every_tile_at_any_token_count(
 
     want = matmul(x, weight, offsets=offsets(600), deterministic=True)
     for tokens in (1, 8, 9, 16, 17, 33, 64, 65, 129, 257, 600):
-        spec = Spec(tokens, weight.form, deterministic=True)
+        spec = Spec(tokens, weight.form, deterministic=True, input_format=weight.form.input_format)
         for choice in candidates(spec, Card.of("cuda")):
             out = make_plan(spec, "cuda", choice).execute(
-                x[:tokens], weight, want.new_empty(tokens, n), offsets(tokens)
+                own_input(x[:tokens], weight.form), weight, want.new_empty(tokens, n), offsets(tokens)
             )
             assert torch.equal(out, want[:tokens]), (tokens, str(choice))
 
@@ -122,7 +141,7 @@ def test_every_tile_finds_its_expert_among_many(experts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FORMATS + FOR_FP8)
 @pytest.mark.parametrize("tokens", [1, 8, 16, 32, 64])
 def test_thousands_of_launches_give_the_same_bits(name, tokens):
     """A race with TMA may show only once in hundreds of launches, and still pass racecheck."""

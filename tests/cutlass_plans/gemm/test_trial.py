@@ -16,7 +16,7 @@ from cutlass_plans.gemm.trial import small, trials
 from cutlass_plans.runtime import TARGETS, nvcc, store, write_bundle
 from cutlass_plans.runtime.bundle import add_to_bundle
 from cutlass_plans.weights import Encoding, Form, ceil_div, random_packed
-from cutlass_plans.weights.encoding import ENCODINGS
+from cutlass_plans.weights.encoding import ENCODINGS, FP8_ENCODINGS
 from mirgemm import LLM
 from mirgemm.binaries import all_kernels
 from mirgemm.model.checkpoint import Checkpoint
@@ -33,7 +33,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("arch", TARGETS)
-@pytest.mark.parametrize("encoding", ENCODINGS, ids=lambda encoding: encoding.name)
+@pytest.mark.parametrize("encoding", [*ENCODINGS, *FP8_ENCODINGS[:5]], ids=lambda encoding: encoding.name)
 def test_a_trial_has_later_turns_refilled_stages_and_every_way_to_split_k(encoding, arch):
     card = Card(arch, TARGETS[arch].multiprocessors)
     for kernel in {*gemm_kernels(encoding, arch), *gemm_kernels(encoding, arch, deterministic=True)}:

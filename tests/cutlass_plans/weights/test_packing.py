@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from cutlass_plans import Gate, Weight, pack, pack_gated, stack_experts
 from cutlass_plans.weights import layout
-from cutlass_plans.weights.encoding import ENCODINGS, Encoding
+from cutlass_plans.weights.encoding import ENCODINGS, FP8_ENCODINGS, Encoding
 from cutlass_plans.weights.samples import random_weight
 from cutlass_plans.weights.weight import E2M1, split_nibbles
 
@@ -21,7 +21,7 @@ def bf16_pair(bits):
     return torch.tensor([bits & 0xFFFF, bits >> 16], dtype=torch.uint16).view(torch.bfloat16).double()
 
 
-@given(st.sampled_from(QUANTIZED), st.integers(1, 4), st.integers(1, 5))
+@given(st.sampled_from([*QUANTIZED, *FP8_ENCODINGS]), st.integers(1, 4), st.integers(1, 5))
 def test_tiling_loses_no_bit(encoding, tiles, steps):
     codes = torch.randint(256, (16 * tiles, steps * 8 * encoding.code_bits), dtype=torch.uint8)
     assert torch.equal(layout.untile_codes(layout.tile_codes(codes, encoding), encoding), codes)
