@@ -47,8 +47,7 @@ __device__ void produce(const Params& p, int role) {
 #pragma unroll 1
       for (int tile = first_tile; tile < end_tile; ++tile) loader.load(work, tile);
     }
-    __syncwarp();
-    works.release();
+    works.release_by_thread();
   }
 }
 
@@ -71,8 +70,7 @@ __device__ void consume(const Params& p, int warpgroup) {
     const int first_tile = __shfl_sync(~0u, work.first_tile, 0), end_tile = __shfl_sync(~0u, work.end_tile, 0);
     if (first_tile < end_tile) mainloop.run(work, first_tile, end_tile, softmax);
     const Work own = work;
-    __syncwarp();
-    works.release();
+    works.release_by_thread();
     const Epilogue<C> epilogue{p, own};
     // With these branches in the other order, ptxas takes the loop for divergent and leaves the uniform registers idle.
     if (own.splits == 1) {
@@ -89,7 +87,7 @@ __device__ void attend_prefill(const Params& p) {
   constexpr int WARPS = S::CONSUMERS / 32;
   S& shared = S::get();
   if (threadIdx.x == 0) {
-    shared.work_barriers.initialize(32, WARPS + 2 * S::LOADERS);
+    shared.work_barriers.initialize(32, S::CONSUMERS + 64 * S::LOADERS);
     shared.query_barriers.initialize(1, WARPS);
     for (auto& barriers : shared.tile_barriers) barriers.initialize(S::LOADERS, WARPS);
   }

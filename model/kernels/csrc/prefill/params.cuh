@@ -89,10 +89,12 @@ struct Pipeline {
   __device__ void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
   }
+  // For a stage that `wgmma` has read, one lane answers for its warp.
   __device__ void release() {
     if (lane() == 0) barriers.empty[stage].arrive();
     advance();
   }
+  __device__ void release_by_thread() { barriers.empty[stage].arrive(), advance(); }
 };
 
 // The GEMMs' warpgroups meet at this barrier. CUTLASS numbers those of `NamedBarrier` from 8.
