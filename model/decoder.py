@@ -52,10 +52,12 @@ class Decoder:
         cache: Cache,
         out: Tensor | None = None,
         after_layer: Callable[[int, Tensor], object] | None = None,
+        rows: Tensor | None = None,
     ) -> Tensor:
         """Updates the cache, and returns the batch's hidden states [rows, hidden size], in `out` if it is given.
 
-        `after_layer` is shown each layer's index and its hidden states, which the next layer overwrites.
+        `after_layer` is shown each layer's index and its hidden states, which the next layer overwrites. Given int32
+        `rows`, the result has only those, and the last layer's feed-forward skips the others.
         """
         hidden = embed(self.embedding, batch.tokens, self.description.embedding_scale, out)
         per_layer = self.per_layer_table(batch.tokens, hidden) if self.per_layer_table else None
@@ -63,6 +65,12 @@ class Decoder:
             context = Context.of(batch, layer.page_group, cache[layer.page_group][layer.place], index)
             with span("layer", index, "attention"):
                 hidden = layer.attention(hidden, context)
+            if rows is not None and layer is self.layers[-1]:
+                hidden = embed(hidden, rows)
+                if per_layer is not None:
+                    per_layer = embed(per_layer.flatten(1), rows).unflatten(1, per_layer.shape[1:])
+                if not len(rows):
+                    break
             with span("layer", index, "feed-forward"):
                 hidden = layer.feed_forward(hidden)
                 if layer.per_layer_input and per_layer is not None:

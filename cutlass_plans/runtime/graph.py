@@ -31,7 +31,7 @@ class Graph:
 
     @classmethod
     def record(cls, index: int, work: Callable[[], Result]) -> tuple["Graph", Result]:
-        """Calls `work`, whose launches on this thread join the graph and do not run. It must have run once before."""
+        """Calls `work`, whose launches on this thread join the graph and do not run."""
         with on_device(index):
             graph = cls(index)
             try:

@@ -117,6 +117,10 @@ class Core:
             if any(guess.drafts and guess.generation.edits_on_host for guess in guesses):
                 self._commit()  # such a round's draws are not final without the host
             self.worker.conclude(step)
+            # A full step takes about as long as the last one, and recording takes about twice what the launches did.
+            is_full = step.shape.rows == self.scheduler.max_tokens and step.shape.decodes
+            if is_full and self._waited_seconds > 2 * (perf_counter() - began - self._waited_seconds):
+                self.worker.record_ahead(len(self.scheduler.running))
 
         if failure := failure or self._attempt(sample):
             for generation in self.scheduler.running:

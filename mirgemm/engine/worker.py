@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,19 +68,21 @@ class Worker:
         if self._drafting:
             self._drafting.draft(step.passes, kept, self._launch)
         unpack(self.streams.upload(step.message), self._sampled, self._buffers, shape.sequences, step.longest, kept)
-
-        def forward() -> Tensor:
-            batch, tap = self._batch(shape), self._drafting.tap if self._drafting else None
-            if shape.draws_from_every_row:
-                return decoder.logits(decoder.forward(batch, self._cache, None, tap), out=self._logits[: shape.rows])
-            return decoder.forward(batch, self._cache, self._hidden[: shape.rows] if step.graphed else None, tap)
-
         with span("decode" if shape.is_decode else "verify" if shape.verifies else "prefill"):
-            hidden = self._launch(shape if step.graphed else None, forward)
+            if shape.rows > MOST_GRAPHED_ROWS and not (shape.draws_from_every_row or step.readouts or self._drafting):
+                return self._run_for_draws(step)
+            hidden = self._launch(shape if step.graphed else None, partial(self._forward, shape, step.graphed))
             if not shape.draws_from_every_row:
                 self._outputs.prompt_logprobs += [self._read_out(hidden, readout) for readout in step.readouts]
                 if draws := len(step.draw_rows):
                     decoder.logits(hidden, self.streams.upload(step.draw_rows), self._logits[:draws])
+
+    def record_ahead(self, sequences: int) -> None:
+        """Records one of the graphs that a batch of so many will want as it dwindles, if any is missing."""
+        if self._graphs:
+            shapes = (self.shapes.choose(count, count, 0)[0] for count in range(1, sequences + 1))
+            if shape := next((each for each in shapes if each not in self._graphs), None):
+                self._graphs.record(shape, partial(self._forward, shape, True))
 
     def sample(self, step: Step, draws: Draws | None) -> Outputs:
         """Draws the tokens. In a round it also counts the drafts that equal them."""
@@ -131,6 +134,20 @@ class Worker:
             self._drafting = None
         if self.streams.on_gpu:
             torch.cuda.empty_cache()
+
+    def _forward(self, shape: Shape, graphed: bool) -> Tensor:
+        """The logits if every row draws, and else the hidden states."""
+        decoder, batch, tap = self._decoder, self._batch(shape), self._drafting.tap if self._drafting else None
+        if shape.draws_from_every_row:
+            return decoder.logits(decoder.forward(batch, self._cache, None, tap), out=self._logits[: shape.rows])
+        return decoder.forward(batch, self._cache, self._hidden[: shape.rows] if graphed else None, tap)
+
+    def _run_for_draws(self, step: Step) -> None:
+        """A long step of which nothing is read but the rows that draw."""
+        rows = self.streams.upload(step.draw_rows)
+        hidden = self._decoder.forward(self._batch(step.shape), self._cache, rows=rows)
+        if len(rows):
+            self._decoder.logits(hidden, out=self._logits[: len(rows)])
 
     def _batch(self, shape: Shape) -> Batch:
         batch = self._buffers.batch(*shape)

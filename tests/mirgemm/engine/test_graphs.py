@@ -1,5 +1,6 @@
 """Steps that are padded to a graph's shape, and the graphs themselves."""
 
+import family_support
 import pytest
 import torch
 from hypothesis import given
@@ -51,6 +52,38 @@ def test_graphs_give_the_bits_of_plain_launches(checkpoints, name):
     for _ in range(2):
         assert graphed.generate(PROMPTS, PARAMS) == expected
     assert {shape.is_decode for shape in graphed._engine._core.worker._graphs._graphs} == {True, False}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama-bf16", "gptoss-mxfp4", "qwen35moe-nvfp4a16-ct"])
+def test_graphs_that_were_recorded_ahead_give_them_too(checkpoints, name, monkeypatch):
+    graphed, plain = (
+        LLM(checkpoints / name, device="cuda", deterministic=True, enforce_eager=eager, **LIMITS)
+        for eager in (False, True)
+    )
+    worker = graphed._engine._core.worker
+    conclude = worker.conclude
+    monkeypatch.setattr(worker, "conclude", lambda step: [conclude(step), *map(worker.record_ahead, [11] * 9)])
+    graphed.generate([5, 6], SamplingParams(max_tokens=1))
+    assert all(worker.shapes.choose(count, count, 0)[0] in worker._graphs for count in range(1, 12))
+    assert graphed.generate(PROMPTS, PARAMS) == plain.generate(PROMPTS, PARAMS)
+
+
+@pytest.mark.parametrize("name", ["gptoss-mxfp4", "gemma4 per layer"])
+def test_a_long_step_that_skips_rows_in_its_last_layer_changes_no_result(
+    checkpoints, device, name, tmp_path, monkeypatch
+):
+    if not (folder := checkpoints / name).exists():
+        family_support.save(name, folder := tmp_path)
+    options = LIMITS | {"device": device, "deterministic": True, "enforce_eager": True, "enable_prefix_caching": False}
+    llm, params = LLM(folder, **options), SamplingParams(max_tokens=2, seed=0, ignore_eos=True, logprobs=1)
+    prompts, draws = [list(range(3, 60)), *PROMPTS[:6]], []
+    expected, worker = llm.generate(prompts, params), llm._engine._core.worker
+    run = worker._run_for_draws
+    monkeypatch.setattr("mirgemm.engine.worker.MOST_GRAPHED_ROWS", 8)
+    monkeypatch.setattr(worker, "_run_for_draws", lambda step: draws.append(len(step.draw_rows)) or run(step))
+    assert llm.generate(prompts, params) == expected
+    assert draws[0] == 0 and draws[1] > 1
 
 
 @pytest.mark.gpu
