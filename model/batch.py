@@ -30,7 +30,7 @@ class Batch:
     The two may be the same. No sequence reads a page that another writes in the same pass.
 
     In a batch that `verifies`, no sequence decodes and each has a few rows, of which all but the first are drafts.
-    A sequence with drafts writes no state: see `journal.py`.
+    It writes no state: see `journal.py`.
     """
 
     tokens: Tensor  # [rows]

@@ -1,8 +1,7 @@
 """Gated DeltaNet between its projections: the convolution, the gated delta rule, and the gated norm.
 
-A sequence that decodes takes the fused step, in any batch, and the others the chunked form. The two round
-differently, so with `deterministic` every row takes a scan over tokens instead. So do the few rows of a batch that
-verifies drafts.
+A sequence that decodes takes the fused step, in any batch, and the others the chunked form, which is one launch for the
+few rows of a batch that verifies. These round differently, so with `deterministic` every row takes a scan over tokens.
 """
 
 from functools import cache
@@ -19,6 +18,7 @@ from mirgemm.model.kernels.delta_reference import DeltaHeads, reference, replay_
 from mirgemm.model.kernels.dispatch import arch_of, with_reference
 from mirgemm.model.kernels.heads import Context
 
+MOST_VERIFIED_ROWS = 16  # of one sequence
 _CHUNK = 64  # tokens
 _TOKEN_VALUES = 16  # value features of a program that scans tokens: a lone warp holds their state, and needs no barrier
 _CONVOLVED_ROWS = 64
@@ -34,6 +34,7 @@ class _Functions(NamedTuple):
     solve_chunks: TritonFunction
     scan_chunks: TritonFunction
     delta_step: TritonFunction
+    verify_block: TritonFunction
 
 
 @with_reference(reference)
@@ -50,15 +51,18 @@ def delta_net(
     inputs = (qkv, qkv.stride(0), b, b.stride(0), a, a.stride(0), heads.taps, heads.rates, heads.dt_biases)
     gating = (z, z.stride(0), heads.norm.weight, heads.norm.eps)
 
-    by_token = deterministic or context.verifies
-    if by_token or not context.is_decode:
-        part = context if by_token else context.prefill_part()
+    if context.verifies and not deterministic:
+        programs = context.lengths.shape[0] * value_heads
+        functions.verify_block.launch((programs,), out, *_states(context), *inputs, *gating, *_journal(context))
+        return out
+    if deterministic or not context.is_decode:
+        part = context if deterministic else context.prefill_part()
         states, journal, sequences = _states(part), _journal(part), part.lengths.shape[0]
         vectors = qkv.new_empty(rows, description.channels)
         betas, decays = qkv.new_empty(2, value_heads, rows, dtype=torch.float32)
         blocks = (rows // _CONVOLVED_ROWS + sequences) * (2 * description.key_heads + value_heads)
         functions.convolve.launch((blocks,), vectors, betas, decays, rows, *states, sequences, *inputs, *journal)
-        if by_token:
+        if deterministic:
             programs = sequences * out.shape[1] // _TOKEN_VALUES
             functions.scan_tokens.launch((programs,), out, vectors, betas, decays, rows, *states, *journal)
         else:
@@ -69,7 +73,7 @@ def delta_net(
             programs = sequences * out.shape[1] // dict(functions.scan_chunks.constants)["VALUES"]
             functions.scan_chunks.launch((programs,), out, squares, vectors, decays, rows, *states)
         functions.gated_norm.launch((ceil_div(rows * value_heads, _NORMED_HEADS),), out, rows * value_heads, *gating)
-    if not by_token:  # last, so that it replaces what the norm made of its rows
+    if not deterministic:  # last, so that it replaces what the norm made of its rows
         functions.delta_step.launch((context.decodes * value_heads,), out, *_states(context), *inputs, *gating)
     return out
 
@@ -91,12 +95,14 @@ def _states(context: Context) -> tuple[Tensor | int, ...]:
 
 
 def delta_net_kernels(description: DeltaNetDescription, arch: str, deterministic: bool) -> list[Kernel]:
-    convolve, gated_norm, scan_tokens, *others = _functions(description, arch)
+    convolve, gated_norm, scan_tokens, *others, _ = _functions(description, arch)
     return [function.kernel(arch) for function in (convolve, gated_norm, *([scan_tokens] if deterministic else others))]
 
 
-def verifying_kernels(description: DeltaNetDescription, arch: str) -> list[Kernel]:
-    return [*delta_net_kernels(description, arch, deterministic=True), _replay(description).kernel(arch)]
+def verifying_kernels(description: DeltaNetDescription, arch: str, deterministic: bool) -> list[Kernel]:
+    """Those that a batch which verifies needs beside `delta_net_kernels`."""
+    block = [] if deterministic else [_functions(description, arch).verify_block]
+    return [function.kernel(arch) for function in (_replay(description), *block)]
 
 
 def _replay_parts(description: DeltaNetDescription) -> int:
@@ -170,4 +176,12 @@ def _functions(description: DeltaNetDescription, arch: str) -> _Functions:
             VALUES=min(chunk_values, dim),
         ),
         function("delta_tokens:delta_step", f"{_STATES} {inputs} {gating}", **layout),
+        function(
+            "delta_block:verify_block",
+            f"{_STATES} {inputs} {gating} {_JOURNAL}",
+            warps=8,
+            **layout,
+            LEVELS=MOST_VERIFIED_ROWS.bit_length() - 1,
+            ALIGNMENT=2 * aligned,
+        ),
     )

@@ -80,7 +80,7 @@ def reference(
             if context.journal is not None:
                 for view, values in zip(_entry_views(context.journal[row], description), entry, strict=True):
                     view.copy_(values)
-        if context.journal is None or len(rows) == 1:
+        if context.journal is None:
             _store(new, position + len(rows), state, inputs, description)
     return (normalized(out, heads.norm.eps) * heads.norm.weight * silu(z.double()).view_as(out)).flatten(1).bfloat16()
 
@@ -88,11 +88,10 @@ def reference(
 def replay_reference(kept: Tensor, description: DeltaNetDescription, context: Context) -> None:
     assert context.journal is not None
     for rows, position, old, new in _sequences(context):
-        if len(rows) > 1:
-            entries = [_entry_views(context.journal[row], description) for row in rows[: 1 + int(kept[rows.start])]]
-            state, earlier = _load(old, position, description)
-            inputs = torch.cat([earlier, torch.stack([entry.inputs for entry in entries])])
-            _store(new, position + len(entries), reduce(_updated, entries, state), inputs, description)
+        entries = [_entry_views(context.journal[row], description) for row in rows[: 1 + int(kept[rows.start])]]
+        state, earlier = _load(old, position, description)
+        inputs = torch.cat([earlier, torch.stack([entry.inputs for entry in entries])])
+        _store(new, position + len(entries), reduce(_updated, entries, state), inputs, description)
 
 
 def _sequences(context: Context) -> Iterator[tuple[range, int, Tensor, Tensor]]:

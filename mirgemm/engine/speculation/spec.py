@@ -12,7 +12,7 @@ from mirgemm.model.architectures import DeltaNetDescription
 from mirgemm.model.cache import PageGroup
 from mirgemm.model.drafters import DFlash, Drafter, DrafterFiles, open_dflash, open_mtp, resolve_drafter
 from mirgemm.model.journal import journal_bytes
-from mirgemm.model.kernels.delta_net import verifying_kernels
+from mirgemm.model.kernels.delta_net import MOST_VERIFIED_ROWS, verifying_kernels
 from mirgemm.model.kernels.prefill import attend_rows_kernels
 from mirgemm.model.spec import ModelSpec
 from mirgemm.speculative_config import MOST_DRAFTS, SpeculativeConfig
@@ -32,8 +32,9 @@ class SpeculationSpec:
     def resolve(config: SpeculativeConfig, target: ModelSpec) -> "SpeculationSpec":
         """Refuses a drafter that does not fit."""
         wanted = config.num_speculative_tokens
+        most = MOST_VERIFIED_ROWS - 1 if target.description.state_bytes else MOST_DRAFTS
         if config.method == "ngram":
-            return SpeculationSpec(config, wanted or _NGRAM_DRAFTS, target)
+            return SpeculationSpec(config, min(wanted or _NGRAM_DRAFTS, most), target)
         own, quantize = target.checkpoint, config.quantization
         if config.model is None:
             checkpoint = open_mtp(target, quantize)
@@ -48,7 +49,7 @@ class SpeculationSpec:
                 f"speculative_config: num_speculative_tokens is {wanted}; expected at most {usual}, one less than the "
                 f"block_size of {config.model}."
             )
-        return SpeculationSpec(config, wanted or min(usual, MOST_DRAFTS), target, drafter, stand_in)
+        return SpeculationSpec(config, min(wanted or usual, most), target, drafter, stand_in)
 
     @property
     def page_groups(self) -> tuple[PageGroup, ...]:
@@ -95,7 +96,7 @@ def _verifying_kernels(spec: ModelSpec, arch: str) -> list[Kernel]:
     kernels = []
     for attention in dict.fromkeys(layer.attention for layer in spec.description.layers):
         if isinstance(attention, DeltaNetDescription):
-            kernels += verifying_kernels(attention, arch)
+            kernels += verifying_kernels(attention, arch, spec.options.deterministic)
         else:
             kernels += attend_rows_kernels(attention, arch, spec.options.deterministic, decode=True)
     return kernels

@@ -189,7 +189,7 @@ def convolve(
         tl.store(noted_decays + rows * entry_words + head, decay, (rows < end) & (entry_words != 0))
 
     # Only a sequence's first block reads the history, so that block may replace it.
-    if (first == start) & ((entry_words == 0) | (end == start + 1)):
+    if (first == start) & (entry_words == 0):
         ages = tl.arange(0, TAPS_BLOCK)
         latest = load_inputs(
             x, qkv_stride, history, end - TAPS + 1 + ages, start, end, length, CHANNELS, DIM, TAPS, ALIGNMENT

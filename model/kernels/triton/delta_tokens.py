@@ -157,7 +157,7 @@ def scan_tokens(
         tl.store(out + tl.cast(row, tl.int64) * HEADS * DIM + feature + values, tl.sum(state * q, 0))
         if entry_words != 0:
             tl.store(updates + row * entry_words + feature + values, update)
-    if (entry_words == 0) | (end == start + 1):
+    if entry_words == 0:
         written = states + tl.load(table + sequence * table_stride + 1) * state_stride
         tl.store(matrix_of(written, head, DIM) + cells, state)
 
@@ -187,7 +187,7 @@ def replay(
     CHANNELS: tl.constexpr = (2 + GROUP) * KEY_HEADS * DIM
     sequence, part = tl.program_id(1), tl.program_id(0)
     start, end, length = tl.load(starts + sequence), tl.load(starts + sequence + 1), tl.load(lengths + sequence)
-    if (length == 0) | (end == start + 1):
+    if length == 0:
         chain()
         return
 

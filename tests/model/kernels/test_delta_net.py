@@ -1,4 +1,5 @@
-from itertools import accumulate
+from dataclasses import replace
+from itertools import accumulate, zip_longest
 
 import pytest
 import torch
@@ -58,15 +59,17 @@ class Layer:
         if kept is None:
             return operation(qkv, z, b, a, self.heads, context, deterministic)[real]
         journal = states.new_full((len(x), entry_bytes(self.description)), 255)
-        context, by_row = context._replace(decodes=0, verifies=True, journal=journal), starts.new_zeros(len(x))
-        result, by_row[starts[:-1]] = operation(qkv, z, b, a, self.heads, context)[real], starts.new_tensor(kept)
+        context, by_row = context._replace(decodes=0, verifies=True, journal=journal), starts.new_zeros(len(x) + 1)
+        by_row[starts[:-1]] = starts.new_tensor(kept)
+        result = operation(qkv, z, b, a, self.heads, context, deterministic)[real]
         (replay if operation is delta_net else replay.reference)(by_row, self.description, context)
         return result
 
-    def assert_matches_the_reference(self, *steps, deterministic=False):
+    def assert_matches_the_reference(self, *steps, deterministic=False, kept=()):
         ours, theirs = self.states(), self.states()
-        for chunks in steps:
-            got, want = self.run(delta_net, ours, chunks, deterministic), self.run(delta_net.reference, theirs, chunks)
+        for chunks, own in zip_longest(steps, kept):
+            got = self.run(delta_net, ours, chunks, deterministic, own)
+            want = self.run(delta_net.reference, theirs, chunks, kept=own)
             assert (
                 max(map(error, got, want)) < 0.05
             )  # a small head's output can nearly cancel, which the norm magnifies
@@ -133,9 +136,24 @@ def test_deterministic_bits_depend_on_no_cut_or_neighbour(device):
 def test_drafts_get_their_outputs_and_only_the_kept_ones_reach_the_state(device, operation):
     layer = Layer(PUBLISHED if device == "cuda" else DeltaNetDescription(1, 2, 64, 4), device)
     whole, states = layer.run(operation, layer.states(), [(0, 0, 14)], True), layer.states()
-    assert torch.equal(layer.run(operation, states, [(0, 0, 3), 2], kept=[1, 0]), whole[:3])
-    assert torch.equal(layer.run(operation, states, [(1, 0, 2, 3, 3), (0, 2, 8)], kept=[0, 4])[2:], whole[2:8])
-    assert torch.equal(layer.run(operation, states, [(0, 7, 10, 0, 1)], kept=[0]), whole[7:10])
-    assert torch.equal(layer.run(operation, states, [(0, 8, 9, 1, 2)], kept=[0]), whole[8:9])
-    assert torch.equal(layer.run(operation, states, [(0, 9, 11, 2, 2)], kept=[1]), whole[9:11])
+    assert torch.equal(layer.run(operation, states, [(0, 0, 3), 2], True, [1, 0]), whole[:3])
+    assert torch.equal(layer.run(operation, states, [(1, 0, 2, 3, 3), (0, 2, 8)], True, [0, 4])[2:], whole[2:8])
+    assert torch.equal(layer.run(operation, states, [(0, 7, 10, 0, 1)], True, [0]), whole[7:10])
+    assert torch.equal(layer.run(operation, states, [(0, 8, 9, 1, 2)], True, [0]), whole[8:9])
+    assert torch.equal(layer.run(operation, states, [(0, 9, 11, 2, 2)], True, [1]), whole[9:11])
     assert torch.equal(layer.run(operation, states, [(0, 11, 14, 2, 2)], True), whole[11:])
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_few_rows_in_one_launch_match_the_reference(device, interleaved):
+    layer = Layer(
+        replace(PUBLISHED if device == "cuda" else DeltaNetDescription(2, 4, 32, 3), interleaved=interleaved), device
+    )
+    layer.inputs[3] = layer.inputs[3, 0].clone()  # a repeated token
+    steps = [
+        [(0, 0, 2), (3, 0, 16), 19],
+        [(3, 16, 20, 3, 5), (0, 1, 2), 0],
+        [(0, 2, 9)],
+        [(0, 7, 8), (3, 18, 19, 5, 5)],
+    ]
+    layer.assert_matches_the_reference(*steps, kept=[[0, 15, 0], [1, 0, 0], [4]])
