@@ -12,6 +12,7 @@ from mirgemm.model.projection_spec import ProjectionSpec
 
 # Fitted to an H100's steps and rounds at batch 1, 8 and 64.
 _PRODUCTS_FOR_A_BYTE = 145  # that add as much to a GEMM's time as one more byte to read
+_FP8_GAIN = 1.5  # with FP8 inputs
 ROUND_OVERHEAD = 1.08  # a round's attention takes more launches
 
 
@@ -20,14 +21,14 @@ class Cost:
     dense_bytes: int
     expert_bytes: int
     expert_share: float  # that one row reads
-    products: int  # of one row
+    products: float  # of one row, as if in BF16
 
     @staticmethod
     def of(projections: Iterable[ProjectionSpec]) -> "Cost":
-        dense = experts = products = 0
-        share = 1.0
+        dense, experts, share, products = 0, 0, 1.0, 0.0
         for each in projections:
-            products += each.top_k * sum(math.prod(matrix.shape) for matrix in each.matrices)
+            gain = _FP8_GAIN if each.schemes.in_memory(each.matrices[0]).encoding.for_fp8 else 1
+            products += each.top_k * sum(math.prod(matrix.shape) for matrix in each.matrices) / gain
             if count := each.matrices[0].experts:
                 experts, share = experts + each.nbytes, each.top_k / count
             else:
