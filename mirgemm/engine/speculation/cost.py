@@ -13,6 +13,7 @@ from mirgemm.model.projection_spec import ProjectionSpec
 # Fitted to an H100's steps and rounds at batch 1, 8 and 64.
 _PRODUCTS_FOR_A_BYTE = 145  # that add as much to a GEMM's time as one more byte to read
 _FP8_GAIN = 1.5  # with FP8 inputs
+_HOST_WAIT = 1e9
 ROUND_OVERHEAD = 1.08  # a round's attention takes more launches
 
 
@@ -38,6 +39,11 @@ class Cost:
     def __call__(self, rows: int) -> float:
         read = self.dense_bytes + self.expert_bytes * (1 - (1 - self.expert_share) ** rows)
         return read + rows * self.products / _PRODUCTS_FOR_A_BYTE
+
+
+def waiting_cost(plain: float) -> float:
+    """Of a round that the host waits for. A small model's `plain` cost lacks its launches, so it bounds this one."""
+    return min(_HOST_WAIT, plain / 4)
 
 
 def cache_cost(groups: Sequence[PageGroup], length: float, verifies: bool = False) -> float:

@@ -9,7 +9,7 @@ from mirgemm.engine.packing import Recipients, pack_step
 from mirgemm.engine.scheduler import Chunk, Scheduler
 from mirgemm.engine.shapes import Shapes
 from mirgemm.engine.speculation.adaptation import Acceptance, choose_counts
-from mirgemm.engine.speculation.cost import ROUND_OVERHEAD, cache_cost
+from mirgemm.engine.speculation.cost import ROUND_OVERHEAD, cache_cost, waiting_cost
 from mirgemm.engine.speculation.ngrams import Ngrams
 from mirgemm.engine.speculation.packing import RoundPacker, pack_following
 from mirgemm.engine.speculation.round import Guess
@@ -63,10 +63,12 @@ class Speculator:
             return []
         groups, length = self._scheduler.arena.layout.groups, sum([chunk.end for chunk in chunks]) / batch
         plain = spec.target_cost(batch) + batch * cache_cost(groups, length)
-        cache = batch * cache_cost(groups, length, verifies=True)
+        fixed = batch * cache_cost(groups, length, verifies=True)
+        if any(guess.drafts and guess.generation.edits_on_host for guess in guesses):
+            fixed += waiting_cost(plain)
 
         def slowdown(drafts: int, deepest: int) -> float:
-            time = spec.target_cost(batch + drafts) + cache
+            time = spec.target_cost(batch + drafts) + fixed
             if (cost := spec.drafter_cost) and spec.stand_in:
                 time += deepest * cost(batch) if spec.stand_in.is_sequential else cost(batch + drafts)
             return ROUND_OVERHEAD * time / plain
