@@ -16,7 +16,9 @@ from torch import Tensor
 from cutlass_plans.gemm import Card
 from cutlass_plans.runtime import TARGETS, CudaKernel, fields
 from cutlass_plans.runtime.launch import Function, load
+from cutlass_plans.weights import round_up
 from mirgemm.model.architectures.description import AttentionDescription
+from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.model.kernels.attention import attend
 from mirgemm.model.kernels.dispatch import with_reference
 from mirgemm.model.kernels.heads import COUNTERS, Context, Heads
@@ -29,6 +31,7 @@ _RESIDENT_WARPS = {64: 16, 128: 16, 256: 8}  # on a multiprocessor, by head size
 _MAX_SPLIT = 6  # blocks of a cluster
 _MAX_PARTS = 16  # clusters that share a long sequence
 _BUSY_WARPS = 12  # for each multiprocessor. Fewer are spread unevenly, and more clusters do not all fit at once.
+_QUEUED_BYTES = 6 << 10  # of a warp's pages in flight, if a page is smaller
 _APART_BELOW = 256  # blocks of `attend_deterministic`: from here on they fill the GPU with all KV splits in one
 _PREFETCHED_BYTES = 24 << 20  # that stay in L2 until they are read
 
@@ -100,9 +103,12 @@ def divide_keys(multiprocessors: float) -> tuple[int, int, int]:
 
 def decode_kernel(description: AttentionDescription, arch: str, warps: int) -> CudaKernel:
     heads, dim = _heads_of_a_block(description), description.head_dim
-    shared_bytes = 2 * (heads + 2) * dim + 8 * heads * dim + 16 * _MAX_SPLIT + 8 * warps * heads * (dim // 2 + 2)
-    blocks, own = _RESIDENT_WARPS[dim] // warps, {"MAX_SPLIT": _MAX_SPLIT, "MAX_PARTS": _MAX_PARTS}
-    return _kernel("attend_decode", description, arch, warps, blocks, shared_bytes, **own)
+    page_bytes = 2 * PAGE_TOKENS * dim * (1 if description.fp8_cache else 2)
+    queued = max(_QUEUED_BYTES // page_bytes, 1)
+    of_a_warp = round_up(max(queued * page_bytes, 8 * heads * (dim // 2 + 1)), 128) + 128 + 8 * heads
+    shared_bytes = round_up(warps * of_a_warp + 2 * (heads + 2) * dim + 8 * heads * dim + 16 * _MAX_SPLIT, 128)
+    own = {"MAX_SPLIT": _MAX_SPLIT, "MAX_PARTS": _MAX_PARTS, "QUEUED_PAGES": queued}
+    return _kernel("attend_decode", description, arch, warps, _RESIDENT_WARPS[dim] // warps, shared_bytes, **own)
 
 
 def deterministic_kernel(description: AttentionDescription, arch: str) -> CudaKernel:

@@ -35,7 +35,7 @@ _TILES = {
     (256, False): Tile(2, 64, 2, 1, True),
     (256, True): Tile(2, 64, 2, 1, True),
 }
-FIXED_SPLITS, _RUN_KEYS = 8, 512  # of `deterministic`: see csrc/prefill/splits.cuh
+FIXED_SPLITS, _RUN_KEYS = 8, 256  # of `deterministic`: see csrc/prefill/splits.cuh
 
 
 class _Params(Structure):

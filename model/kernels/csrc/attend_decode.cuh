@@ -12,7 +12,7 @@ constexpr int SHORT = 4;  // pages for each warp, up to which one cluster is qui
 
 template <class C>
 __device__ void attend_decode(const Params& p) {
-  extern __shared__ __align__(16) char bytes[];
+  extern __shared__ __align__(128) char bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(bytes);
   static_assert(sizeof(shared) <= C::SHARED_BYTES);
   const int first_head = blockIdx.y * C::HEADS, kv_head = first_head / C::GROUP;
@@ -27,18 +27,28 @@ __device__ void attend_decode(const Params& p) {
   const auto slots_before = [&](int end, int index) { return Slots{begin - index * PAGE, end - index * PAGE}; };
 
   int index = begin / PAGE + warp() * blocks + blockIdx.x;
-  int id = id_of(index), next_id = id_of(index + stride), later_id = id_of(index + 2 * stride);
+  PageQueue<C>& queue = shared.queues[warp()];
+  int ids[queue.DEPTH];
+#pragma unroll
+  for (int n = 0; n < queue.DEPTH; ++n) ids[n] = id_of(index + n * stride);
+  int next_id = id_of(index + queue.DEPTH * stride);
+  queue.initialize();
+#pragma unroll
+  for (int n = 0; n < queue.DEPTH; ++n) queue.fetch(p, n, ids[n], kv_head);
+
   typename Softmax<C>::Keys keys;
   typename Softmax<C>::Values values;
-  const auto prefetch = [&](int id) {  // L1 is too small for enough loads in flight to cover the way to memory
-    if (id >= 0 && lane() == 0) prefetch_page<C>(p, id, kv_head);
+  const auto take = [&](int n) {  // moves the page at `index` to registers, and gives its place to a later one
+    if (index * PAGE >= length) return;
+    const Stored<C>* page = queue.await(n);
+    keys.load(page, slots_before(position, index)), values.load(page, slots_before(position, index));
+    queue.fetch(p, n + queue.DEPTH, next_id, kv_head);
+    next_id = id_of(index + (queue.DEPTH + 1) * stride);
   };
-  keys.load(page_at<C>(p, id, kv_head), slots_before(position, index));
-  values.load(page_at<C>(p, id, kv_head), slots_before(position, index));
-  prefetch(next_id);
   const Rope<C> rope(p, position);
   const float key_scale = scale_of<C>(p, kv_head, KEY), value_scale = scale_of<C>(p, kv_head, VALUE);
   const float2 inverse_scales = {__frcp_rn(key_scale), __frcp_rn(value_scale)};
+  take(0);
   if (p.split > 1) cute::cluster_wait();
 
   pdl_wait();
@@ -49,16 +59,15 @@ __device__ void attend_decode(const Params& p) {
 
   Softmax<C> softmax;
 #pragma unroll 1
-  for (; index * PAGE < length; index += stride) {
-    const bool last = index == position / PAGE;
-    id = next_id, next_id = later_id, later_id = id_of(index + 3 * stride);
-    if (last) keys.insert(position % PAGE, shared.token.stored[KEY]);
+  for (int n = 1; index * PAGE < length; ++n) {
+    if (index == position / PAGE) {
+      keys.insert(position % PAGE, shared.token.stored[KEY]);
+      values.insert(position % PAGE, shared.token.stored[VALUE]);
+    }
     softmax.score(keys, shared, slots_before(length, index), p.scale * key_scale);
-    keys.load(page_at<C>(p, id, kv_head), slots_before(position, index + stride));
-    if (last) values.insert(position % PAGE, shared.token.stored[VALUE]);
     softmax.add(values);
-    values.load(page_at<C>(p, id, kv_head), slots_before(position, index + stride));
-    prefetch(next_id);
+    index += stride;
+    take(n);
   }
   softmax.share(shared);
   __syncthreads();

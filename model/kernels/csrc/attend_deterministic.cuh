@@ -4,6 +4,7 @@
 
 #include "pdl.cuh"
 #include "prefill/splits.cuh"
+#include "result.cuh"
 #include "tile.cuh"
 
 namespace mirgemm {
@@ -16,86 +17,6 @@ struct TileShared {
   Stage<C> stages[STAGES];
   Scores<C> scores;
   NewToken<C, bf16> token;
-};
-
-// The merged splits, for the features and heads that a lane has in `SplitSoftmax`.
-template <class C>
-class Result {
-  static constexpr int SLICES = SplitSoftmax<C>::SLICES, THREADS = 32 * C::WARPS;
-  using Partials = Partial[SLICES][2];
-
-  Partials all;
-
- public:
-  __device__ Result() {
-#pragma unroll
-    for (int i = 0; i < 2 * SLICES; ++i) all[i / 2][i % 2] = {{}, NO_PEAK, 0};
-  }
-
-  __device__ void add(const Partials& split) {
-#pragma unroll
-    for (int i = 0; i < 2 * SLICES; ++i) {
-      Partial& sum = all[i / 2][i % 2];
-      const Partial& next = split[i / 2][i % 2];
-      const Merge merge(sum.peak, next.peak);
-      merge(sum.values.x, next.values.x), merge(sum.values.y, next.values.y), merge(sum.total, next.total);
-    }
-  }
-
-  // Leaves this block's split in memory. The last of the `used` splits to arrive takes them all, and returns true.
-  __device__ bool gather(const Params& p, unsigned used) {
-    const int heads = blockIdx.y * gridDim.x + blockIdx.x;
-    const auto at = [&](int split, int i) {
-      return reinterpret_cast<float4*>(p.partials + ((heads * C::SPLITS + split) * 2 * SLICES + i) * THREADS) +
-             threadIdx.x;
-    };
-    const bool is_real = lane() % 4 * 2 < C::HEADS;
-#pragma unroll
-    for (int i = 0; i < 2 * SLICES; ++i)
-      if (is_real) *at(blockIdx.z, i) = reinterpret_cast<const float4&>(all[i / 2][i % 2]);
-    __syncthreads();
-    const unsigned others = __popc(used) - 1;  // the counter wraps to zero with the last arrival
-    unsigned before = ~0u;
-    if (threadIdx.x == 0)
-      asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-                   : "=r"(before)
-                   : "l"(p.arrivals + heads), "r"(others)
-                   : "memory");
-    if (!__syncthreads_or(before == others)) return false;
-    merge_all(is_real ? used : 0, [&](int split, int i) { return __ldcg(at(split, i)); });
-    return true;
-  }
-
-  // Takes a few splits at once, to hide the way to them.
-  template <class Load>
-  __device__ void merge_all(unsigned left, Load load) {
-    constexpr int BATCH = 4;
-    *this = {};
-#pragma unroll 1
-    while (left) {
-      Partials next[BATCH];
-#pragma unroll
-      for (int j = 0; j < BATCH; ++j, left &= left - 1)
-#pragma unroll
-        for (int i = 0; i < 2 * SLICES; ++i) {
-          const float4 one = left ? load(__ffs(left) - 1, i) : float4{0, 0, NO_PEAK, 0};
-          next[j][i / 2][i % 2] = {{one.x, one.y}, one.z, one.w};
-        }
-#pragma unroll
-      for (const Partials& split : next) add(split);
-    }
-  }
-
-  __device__ void write(bf16* out, const float (&sinks)[2], float value_scale) const {
-#pragma unroll
-    for (int i = 0; i < 2 * SLICES; ++i)
-      if (const int head = lane() % 4 * 2 + i % 2; head < C::HEADS) {
-        const Partial& sum = all[i / 2][i % 2];
-        const float factor = final_factor(sum.peak, sum.total, sinks[i % 2], value_scale);
-        out[head * C::DIM + SplitSoftmax<C>::feature(i / 2, 0)] = sum.values.x * factor;
-        out[head * C::DIM + SplitSoftmax<C>::feature(i / 2, 1)] = sum.values.y * factor;
-      }
-  }
 };
 
 template <class C>
@@ -111,6 +32,7 @@ __device__ void attend_deterministic(const Params& p) {
   const unsigned used = splits.used(), own = gridDim.z > 1 ? used & 1 << blockIdx.z : used;
   if (!own && (used || blockIdx.z)) return;  // the first block writes a padding row's zeros
 
+  // The block's tiles go by split, and within a split by position.
   const auto first_among = [&](unsigned some) { return some ? splits.first_of(__ffs(some) - 1) : NO_TILE; };
   const auto after = [&](int tile) {
     if (const int next = splits.after(tile); tile == NO_TILE || next < splits.end) return min(next, NO_TILE);
@@ -133,7 +55,7 @@ __device__ void attend_deterministic(const Params& p) {
     if (tile != NO_TILE) shared.stages[stage].load(p, ids.of, kv_head, kind, begin - first, position - first);
     cute::cp_async_fence();
   };
-  // Waits for the older of the two loads in flight, and adds the new token to its stage.
+  // Waits for all loads but the newest, and adds the new token to its stage.
   const auto await = [&](int stage, int kind, int tile) {
     if (tile == position / C::KEYS && threadIdx.x < Stage<C>::PIECES)
       shared.stages[stage].pieces[position % C::KEYS][threadIdx.x] = shared.token.piece(kind, threadIdx.x);
@@ -145,9 +67,8 @@ __device__ void attend_deterministic(const Params& p) {
   Ids ids = ids_of(tile), next_ids = ids_of(next);
   load(0, KEY, tile, ids), load(1, VALUE, tile, ids), load(2, KEY, next, next_ids);
   // The rest of the first run goes to L2, as far as there is room.
-  if (const int key = (tile + 1) * C::KEYS + threadIdx.x * PAGE;
-      key < position && splits.split_of(key / C::KEYS) == splits.split_of(tile) &&
-      threadIdx.x * __popc(used) < p.prefetched)
+  const int key = (tile + 1) * C::KEYS + threadIdx.x * PAGE, run_end = (tile / splits.RUN + 1) * C::RUN_KEYS;
+  if (key < min(position, run_end) && threadIdx.x * __popc(used) < p.prefetched)
     prefetch_page<C>(p, table[key / PAGE], kv_head);
   const Rope<C> rope(p, position);
   const float key_scale = scale_of<C>(p, kv_head, KEY), value_scale = scale_of<C>(p, kv_head, VALUE);

@@ -42,7 +42,8 @@ __device__ void finish(const Params& p, Shared<C>& shared, int parts, float valu
   for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) {
     const int head = pair / (C::DIM / 2);
     const Partial block = merge<C::WARPS>(C::WARPS, [&](int i) {
-      return Partial{shared.values[i][head][pair % (C::DIM / 2)], shared.weights[i][head].x, shared.weights[i][head].y};
+      const float2 weights = shared.weights[i][head];
+      return Partial{shared.queues[i].sums[head][pair % (C::DIM / 2)], weights.x, weights.y};
     });
     if (p.split == 1) {
       write(pair, block);

@@ -1,4 +1,4 @@
-// One warp's attention over pages, which go from memory straight into the registers of `mma.sync`'s A operand. The
+// One warp's attention over pages, which go from its queue straight into the registers of `mma.sync`'s A operand. The
 // heads are its narrow side: lane 4g + t sums heads 2t and 2t + 1. Any order of the features will do, so each lane
 // takes a chunk of n neighbours in one load:
 //
@@ -12,6 +12,7 @@
 #include <cute/arch/mma_sm80.hpp>
 
 #include "new_token.cuh"
+#include "page_queue.cuh"
 
 namespace mirgemm {
 
@@ -20,10 +21,10 @@ using Operand = std::conditional_t<C::FP8, __half, bf16>;
 
 template <class C>
 struct Shared {
+  PageQueue<C> queues[C::WARPS];
   NewToken<C, Operand<C>> token;
   Partial from_blocks[C::HEADS * C::DIM / 2 + C::MAX_SPLIT];
-  float2 values[C::WARPS][C::HEADS][C::DIM / 2 + 1];  // the padding spreads the heads over the banks
-  float2 weights[C::WARPS][C::HEADS];                 // peak and total
+  float2 weights[C::WARPS][C::HEADS];  // peak and total
 };
 
 // The slots of a page from `begin` to `end`. Any other may hold NaN.
@@ -61,7 +62,7 @@ struct Half {
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c) {
         const auto* from = reinterpret_cast<const Chunk*>(page + (KIND * PAGE + slot(row)) * C::DIM + feature(c));
-        chunks[row][c] = stored.has(slot(row)) ? __ldcs(from) : Chunk{};
+        chunks[row][c] = stored.has(slot(row)) ? *from : Chunk{};
       }
   }
 
@@ -163,7 +164,7 @@ struct Softmax {
         if (lane() < 4) shared.weights[mine][head] = {peak[j], total[j]};
 #pragma unroll
         for (int i = 0; i < Values::CHUNKS * PAIRS; ++i)
-          shared.values[mine][head][Values::feature(i / PAIRS) / 2 + i % PAIRS] = {sums[i][j], sums[i][2 + j]};
+          shared.queues[mine].sums[head][Values::feature(i / PAIRS) / 2 + i % PAIRS] = {sums[i][j], sums[i][2 + j]};
       }
     }
   }

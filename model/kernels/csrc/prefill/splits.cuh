@@ -1,7 +1,7 @@
 // The KV splits of `deterministic=True`, which depend on positions alone. Tiles of keys are dealt to the splits in
 // runs:
 //
-//     keys      0 ... 511   512 ... 1023   ...   3584 ... 4095   4096 ... 4607   ...
+//     keys      0 ... 255    256 ... 511   ...   1792 ... 2047   2048 ... 2303   ...
 //     split         0            1                     7               0
 //
 // Each split is summed from nothing, and the splits are merged in order. A tile or a split that a row cannot see
