@@ -61,6 +61,8 @@ class Costs:
             return fitted
         if tile.folds:  # no sweep is deterministic, and folding adds little to the same tile's time
             return self.of_tile(replace(tile, folds=False, pair=1), encoding)
+        if twin := self.tiles.get(tile_key(replace(tile, k_groups=4), encoding)):  # likewise, with warps along K
+            return twin
         k_block = tile.rows / 64 * (55 + 1.8 * tile.tokens) * (0.55 if tile.fp8 else 1 if tile.wgmma else 1.4)
         return TileCost(k_block, 500 + 0.17 * tile.rows * tile.tokens, 2.1, 1.7, 1.0)
 

@@ -17,6 +17,7 @@ from .tiles import HOPPER, Tile, tiles
 
 SPLITS = (1, 2, 3, 4, 6, 8)  # 8 is the largest cluster that every card has
 _FIXED_SPLIT_UNIT = 4  # K blocks. Every stage of a deterministic tile divides it.
+_DENSE_UNSPLIT = 64  # K blocks, up to which a deterministic BF16 GEMM is quicker without a split
 _FIXED_BLOCKS = 192  # that a deterministic split aims at: enough for an H100, and still one wave of clusters
 _STREAM_K_WAVES = 16  # after more, an idle last wave costs next to nothing
 _STREAM_K_X_BYTES = 24 << 20  # its blocks are each at another part of K, so L2 must hold all of the activations
@@ -112,5 +113,7 @@ def _fixed_split(form: Form) -> int:
     if form.encoding.for_fp8:  # its tiles have no room for a third accumulator
         return round_up(form.k_blocks, _FIXED_SPLIT_UNIT)
     blocks = ceil_div(form.rows, 64) * (4 if form.experts else 1)
+    if form.encoding.format == "bf16" and form.k_blocks <= _DENSE_UNSPLIT and blocks >= _FIXED_BLOCKS / 5:
+        return round_up(form.k_blocks, _FIXED_SPLIT_UNIT)  # 32-row tiles keep the memory busy, and need no cluster
     split = min(max(round(_FIXED_BLOCKS / blocks), 1), 4)
     return round_up(ceil_div(form.k_blocks, split), _FIXED_SPLIT_UNIT)

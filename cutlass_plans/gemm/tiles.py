@@ -233,6 +233,8 @@ _WITHOUT_WGMMA = (Tile(64, 32, 2), Tile(128, 64, 1, 2, blocks=1))
 def tiles(encoding: Encoding, arch: str, deterministic: bool) -> tuple[Tile, ...]:
     """Every tile that a plan may choose. Warps that take turns along K would sum in an order of their own."""
     listed: tuple[Tile, ...] = _DENSE if encoding.format == "bf16" else _QUANTIZED
+    if encoding.format == "bf16" and deterministic:  # the small-M tiles of `_DENSE` all take turns along K
+        listed += (Tile(32, 8, 4),)
     if encoding.for_fp8:  # BF16 inputs serve small M alone
         small = () if deterministic else (tile for tile in listed if not tile.wgmma)
         listed = (*small, *(_IN_FP8 if encoding.element == "e4m3" else _TO_FP8)) if TARGETS[arch].has_wgmma else ()
