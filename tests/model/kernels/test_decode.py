@@ -11,7 +11,14 @@ from mirgemm.model.architectures import AttentionDescription, Rope
 from mirgemm.model.architectures.description import QueryScaling
 from mirgemm.model.batch import PAGE_TOKENS
 from mirgemm.model.kernels.attention import attend
-from mirgemm.model.kernels.decode import attend_decode, attend_deterministic, decode_kernel, divide_keys
+from mirgemm.model.kernels.decode import (
+    attend_decode,
+    attend_deterministic,
+    decode_kernel,
+    deterministic_kernel,
+    divide_keys,
+    rotate_kernel,
+)
 from mirgemm.model.kernels.heads import COUNTERS, Context, Heads
 from mirgemm.model.kernels.rope import rotate_and_store
 from mirgemm.model.kernels.store_and_attend import store_and_attend
@@ -35,7 +42,9 @@ each_kernel = pytest.mark.parametrize("kernel", [attend_decode, attend_determini
 
 
 def test_it_compiles_with_no_spills():
-    assert [fetch(decode_kernel(PLAIN, "sm_90a", warps)).spill_bytes for warps in (4, 8)] == [0, 0]
+    kernels = [decode_kernel(PLAIN, "sm_90a", 4), decode_kernel(CASES["plain, fp8"], "sm_90a", 8)]
+    kernels += [deterministic_kernel(CASES["plain, fp8"], "sm_90a"), rotate_kernel(PLAIN, "sm_90a")]
+    assert [fetch(kernel).spill_bytes for kernel in kernels] == [0] * 4
 
 
 @given(st.integers(1, COUNTERS), st.integers(1, 300))
@@ -141,6 +150,17 @@ def test_one_distant_key_of_128000_decides(kernel, case, others):
 
 
 @pytest.mark.gpu
+@each_kernel
+@pytest.mark.parametrize("lengths", [[9000, 700], [1000] * 300], ids=len)
+@pytest.mark.parametrize("case", ["plain", "plain, fp8", "window and sinks, fp8"])
+def test_a_thousand_launches_give_the_same_bits(kernel, case, lengths):
+    """racecheck cannot see a race between a warp's loads and a bulk copy."""
+    step = step_of(CASES[case], lengths)
+    first = kernel(*step)
+    assert not sum((kernel(*step) != first).any() for _ in range(1000))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("description", CASES.values(), ids=CASES)
 def test_a_deterministic_row_has_the_same_bits_however_it_is_reached(description):
     heads, length = heads_of(description), 9300  # beyond the first run of every KV split
@@ -156,7 +176,28 @@ def test_a_deterministic_row_has_the_same_bits_however_it_is_reached(description
 
     _, whole = run((0, length))
     stored = pages.clone()
-    edges = [0, 1, 15, 16, 127, 128, 700, 1023, 1024, 1050, 2047, 2048, 5000, 8191, 8192, 8200, 9215, 9216, length - 1]
+    edges = [
+        0,
+        1,
+        15,
+        16,
+        127,
+        128,
+        700,
+        255,
+        256,
+        1024,
+        1050,
+        2047,
+        2048,
+        5000,
+        8191,
+        8192,
+        8200,
+        9215,
+        9216,
+        length - 1,
+    ]
     ways = {
         **{f"decode at {at}": run((at, at + 1)) for at in edges},
         "a few decodes": run(*((at, at + 1) for at in edges)),
