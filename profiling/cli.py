@@ -16,7 +16,7 @@ from mirgemm.model.errors import CheckpointError
 from mirgemm.profiling import workloads
 from mirgemm.profiling.compare import compare
 from mirgemm.profiling.errors import ProfilingError
-from mirgemm.profiling.gemm.published import DENSE, parse_shapes
+from mirgemm.profiling.gemm.published import DENSE, MODELS, parse_shapes
 from mirgemm.profiling.nsight import compute, systems
 from mirgemm.profiling.results import Results
 from mirgemm.profiling.workloads import GEMM_FORMATS, LLAMA_SHAPES, PEERS, PRESETS, Workload
@@ -118,8 +118,10 @@ def _parser() -> argparse.ArgumentParser:
     add("timings", type=Path, metavar="TIMINGS.jsonl", help="the file to write")
     add("--within", type=_at_least(1), default=1.25, metavar="FACTOR",
         help="time the tiles that are predicted to take at most FACTOR times the best (default: 1.25)")  # fmt: skip
-    add("--activations", nargs="+", type=str.lower, choices=["bf16", "fp8"], default=["bf16", "fp8"],
-        help="the inputs whose tiles are timed (default: both)")  # fmt: skip
+    add("--activations", nargs="*", type=str.lower, choices=["bf16", "fp8"], default=["bf16", "fp8"],
+        help="the inputs with which single GEMMs are timed (default: both)")  # fmt: skip
+    add("--models", nargs="*", default=MODELS, metavar="MODEL",
+        help=f"in which small M is timed too (default: {' '.join(MODELS)})")  # fmt: skip
     add("--device", default="cuda", help="cuda or cuda:N")
 
     add = command("fit", "fit selection's cost model to a sweep; needs no GPU", _run_of("gemm.fit")).add_argument

@@ -14,7 +14,7 @@ from .spec import Input, QuantizedInput, Spec
 from .tiles import Tile, expert_table_bytes
 
 _BAND_TOKENS = 2048  # so many tokens stay in L2, beside the rows of the weight that are multiplied with them
-_PREFETCH_BYTES = 8 << 20  # of an upcoming weight. More can hold up the kernels between the two GEMMs.
+_PREFETCH_BYTES = 6 << 20  # of an upcoming weight. More can hold up the kernels between the two GEMMs.
 _REMEMBERED_OPERANDS = 1024
 
 

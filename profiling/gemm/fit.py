@@ -21,6 +21,7 @@ _ROUNDS = 10
 _ABSOLUTE = 0.15  # the weight of a case's common error. Selection needs only the ratios between its tiles.
 _PRIOR = 0.02  # the weight that holds a constant which the times say little about to its present value
 _EMPHASIS = 2  # each round, a case's weight grows by this power of its regret
+_IN_MODEL = 8  # the weight of a case that was timed inside a model
 _OUTLIER = 0.03  # a larger relative error counts as linear, not squared
 
 
@@ -29,6 +30,7 @@ class Case(NamedTuple):
     multiprocessors: int
     choices: list[tuple[Tile, int, int, int]]  # as `Costs.microseconds` takes them
     us: NDArray[np.float64]
+    weight: float = 1
 
     def predicted(self, costs: Costs) -> NDArray[np.float64]:
         return np.array([costs.microseconds(self.spec, self.multiprocessors, *choice) for choice in self.choices])
@@ -72,7 +74,8 @@ def _case(line: dict[str, Any]) -> Case:
         for choice in candidates(spec, card)
         if isinstance(choice.tile, Tile) and str(choice) in line["us"]
     }
-    return Case(spec, card.multiprocessors, list(timed), np.array(list(timed.values())))
+    weight = _IN_MODEL if line.get("in_model") else 1
+    return Case(spec, card.multiprocessors, list(timed), np.array(list(timed.values())), weight)
 
 
 def fit(cases: Sequence[Case], start: Costs) -> Costs:
@@ -106,7 +109,8 @@ def fit(cases: Sequence[Case], start: Costs) -> Costs:
         return found
 
     ends = np.cumsum([len(case.us) for case in cases])[:-1]
-    nearness = np.concatenate([(case.us.min() / case.us) ** 3 for case in cases])  # a slow tile's error matters less
+    # A slow tile's error matters less.
+    nearness = np.concatenate([case.weight * (case.us.min() / case.us) ** 3 for case in cases])
 
     def centred(values: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.concatenate([part - (1 - _ABSOLUTE) * part.mean(0) for part in np.split(values, ends)])

@@ -45,6 +45,9 @@ HIDDEN_SIZES = {model.hidden for model in DENSE.values()} | {hidden for hidden, 
 UNQUANTIZED = (Shape(5120, 2880), Shape(2880, 4096), Shape(32, 2880), Shape(256, 2048), Shape(96, 5120))
 HEADS = (Shape(128256, 4096), Shape(201088, 2880))
 
+# Small M is also timed inside these.
+MODELS = ("llama-3.1-8b:nvfp4", "llama-3.1-8b:int4", "qwen3-8b:nvfp4", "qwen3.6-27b:int4", "gpt-oss-20b")
+
 
 def parse_shapes(text: str) -> list[Shape]:
     """One shape, or the projections of a model."""

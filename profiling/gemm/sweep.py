@@ -17,7 +17,7 @@ from cutlass_plans.runtime.launch import preload
 from cutlass_plans.weights import ENCODINGS_BY_NAME, Encoding, Form, random_packed
 from mirgemm.model.kernels.inputs import prepare
 from mirgemm.model.kernels.rows import Norm
-from mirgemm.profiling.gemm import published
+from mirgemm.profiling.gemm import in_model, published
 from mirgemm.profiling.gemm.operands import check, cold_copies, random_input
 from mirgemm.profiling.machine import select_device
 from mirgemm.profiling.timing import Call, Replay
@@ -44,12 +44,20 @@ def run(args: Namespace) -> None:
     with open(args.timings, "w", encoding="utf-8") as file:
         for done, specs in enumerate(forms, 1):
             for spec, us in _timings(specs, card, device, args.within):
-                form = spec.form
-                case = form.encoding.name, form.in_features, form.out_features, bool(form.gate), form.experts
-                line = {"form": case, "tokens": spec.tokens, "fp32": spec.out_dtype == torch.float32, "us": us}
-                line |= {"after_gemm": follows_a_full_card(spec), "multiprocessors": card.multiprocessors}
-                print(json.dumps(line), file=file, flush=True)
+                print(_line(spec, us, card), file=file, flush=True)
             print(f"{done} of {len(forms)}: {specs[0]}", file=sys.stderr, flush=True)
+        for model in args.models:
+            for spec, us in in_model.timings(model, device, args.within):
+                print(_line(spec, us, card, in_model=True), file=file, flush=True)
+            print(model, file=sys.stderr, flush=True)
+
+
+def _line(spec: Spec, us: dict[str, float], card: Card, in_model: bool = False) -> str:
+    form = spec.form
+    case = form.encoding.name, form.in_features, form.out_features, bool(form.gate), form.experts
+    line = {"form": case, "tokens": spec.tokens, "fp32": spec.out_dtype == torch.float32, "us": us}
+    line |= {"after_gemm": follows_a_full_card(spec), "multiprocessors": card.multiprocessors, "in_model": in_model}
+    return json.dumps(line)
 
 
 def published_specs(activations: str) -> Iterator[list[Spec]]:

@@ -45,5 +45,7 @@ def test_another_file_is_refused(profile, tmp_path, text, cause):
 def test_a_sweep_writes_what_the_fit_reads(profile, tmp_path, monkeypatch):
     specs = [[Spec(tokens, Form(Encoding("nvfp4"), 1024, 512, experts=e)) for tokens in (1, 100)] for e in (0, 4)]
     monkeypatch.setattr(sweep, "published_specs", lambda _: iter(specs))
-    assert profile("sweep", tmp_path / "timings.jsonl", "--activations", "bf16")[0] == 0
-    assert [case.spec for case in read_cases([tmp_path / "timings.jsonl"])] == [*specs[0], *specs[1]]
+    assert profile("sweep", tmp_path / "timings.jsonl", "--activations", "bf16", "--models", "qwen3-8b:nvfp4")[0] == 0
+    cases = list(read_cases([tmp_path / "timings.jsonl"]))
+    assert [case.spec for case in cases[:4]] == [*specs[0], *specs[1]]
+    assert len(cases) == 4 + 3 * 4 and all(case.weight > 1 and case.us.min() > 0 for case in cases[4:])
