@@ -38,6 +38,7 @@ class Costs:
     fixup: float  # clocks for stream-K to pass a tile's sums on: a constant,
     fixup_per_block: float  # some for each block that leaves sums,
     fixup_per_output: float  # and some for each of those sums
+    reread: float  # of the weight, for each further token tile of stream-K: its blocks seldom meet in L2
     find_expert: float  # clocks for a tile, and for each 32 experts
     int4: float  # clocks more than FP4's to dequantize 64 rows of a K block,
     int4_to_fp8: float  # and to convert them to E4M3
@@ -85,6 +86,8 @@ class Costs:
             leavers = stream_k / count - 1 if stream_k % count == 0 else math.ceil(stream_k / count)
             fixup = self.fixup + leavers * (self.fixup_per_block + self.fixup_per_output * outputs)
             clocks = count / stream_k * mainloop + math.ceil(count / stream_k) * rest + fixup
+            if stream_k % count:
+                weights += self.reread * (ceil_div(spec.tokens, tile.tokens) - 1) * min(2 * stream_k / count, 1)
         else:
             join = self.join + self.join_per_block * split + self.join_per_output * outputs if split > 1 else 0
             crowding = self.crowding_after_gemm if follows_a_full_card(spec) else self.crowding

@@ -144,7 +144,6 @@ _QUANTIZED = (
     _loop(128, 8, 4),
     Tile(32, 16, 8, 2, 8),
     Tile(48, 16, 8, 3, 8),
-    Tile(64, 16, 4, 2, 4),
     Tile(128, 16, 4),
     _loop(128, 16, 4),
     _wgmma(64, 32, 4),
@@ -195,14 +194,13 @@ _fp8_stream = partial(_fp8, blocks=1, persistent=True, buffers=2)
 _fp8_stream_k = partial(_fp8_stream, stream_k=True)
 _FP8_SPLIT_K = (
     _fp8(64, 32, 4),
-    _fp8(64, 64, 4),
-    _fp8(128, 64, 4, blocks=1),
     _fp8(128, 128, 2, blocks=1),
     _fp8(192, 128, 2, blocks=1),
 )
 _TO_FP8 = (  # for 4-bit weights
     *_FP8_SPLIT_K,
     _fp8(128, 32, 4),
+    _fp8(64, 64, 4),
     _fp8_stream_k(256, 32, 4),
     _fp8_stream_k(192, 64, 4),
     _fp8_stream_k(256, 64, 4, 2),
@@ -216,11 +214,10 @@ _TO_FP8 = (  # for 4-bit weights
 _IN_FP8 = (
     *_FP8_SPLIT_K,
     _fp8(64, 64, 2),
+    _fp8(128, 64, 4, blocks=1),
     _fp8_stream_k(128, 64, 2),
     _fp8_stream_k(192, 64, 2),
-    _fp8_stream(64, 128, 2, pair=2),
     _fp8_stream_k(128, 128, 2),
-    _fp8_stream(128, 128, 2, pair=2),
     _fp8_stream_k(192, 128, 2),
     _fp8_stream_k(128, 256, 2),
     _fp8_stream(128, 256, 2, pair=2),

@@ -21,7 +21,7 @@ _ROUNDS = 10
 _ABSOLUTE = 0.15  # the weight of a case's common error. Selection needs only the ratios between its tiles.
 _PRIOR = 0.02  # the weight that holds a constant which the times say little about to its present value
 _EMPHASIS = 2  # each round, a case's weight grows by this power of its regret
-_IN_MODEL = 8  # the weight of a case that was timed inside a model
+_IN_MODEL = 4  # the weight of a case that was timed inside a model
 _OUTLIER = 0.03  # a larger relative error counts as linear, not squared
 
 
