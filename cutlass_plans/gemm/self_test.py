@@ -63,21 +63,24 @@ def ragged_specs(encoding: Encoding) -> list[Spec]:
         Spec(300, Form(encoding, 2 * k, 328), accumulate=True),
         Spec(300, Form(encoding, k, 168, Gate.SILU)),
         Spec(300, Form(encoding, 3 * k, 328), deterministic=True),
+        Spec(19, Form(encoding, 3 * k, 328), deterministic=True),
         Spec(19, Form(encoding, k, 104, Gate.clamped(2), EXPERTS)),
         Spec(288, Form(encoding, 2 * k, 200, experts=EXPERTS)),
         Spec(288, Form(encoding, k, 104, Gate.clamped(2), EXPERTS)),
     ]
     if not encoding.for_fp8:
         return specs
-    return [spec for spec in specs if spec.tokens < _FEW] + [spec._replace(input_format="fp8") for spec in specs]
+    return [spec for spec in specs if spec.tokens < _FEW and not spec.deterministic] + [
+        spec._replace(input_format="fp8") for spec in specs
+    ]
 
 
 def crowded_specs(encoding: Encoding, card: Card) -> dict[Tile, Spec]:
     """For each persistent tile, a ragged shape with more tiles than blocks, so that some reuse their buffers."""
-    k = 3 * max(encoding.group_size, 128)  # two splits of K, for a tile that folds
     specs = {}
     for tile in (*tiles(encoding, card.arch, False), *tiles(encoding, card.arch, True)):
         if tile.persistent:  # four tiles along the tokens, by a third of the blocks along the rows
+            k = 4224 if tile.folds else 384  # a shorter K may not be split
             form = Form(encoding, k, card.multiprocessors * tile.blocks // 3 * tile.rows + 8)
             specs[tile] = Spec(
                 3 * tile.tokens + 1, form, deterministic=tile.folds, input_format="fp8" if tile.fp8 else "bf16"
