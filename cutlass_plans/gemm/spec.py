@@ -41,6 +41,8 @@ class QuantizedInput(NamedTuple):
 
     def dequantized(self) -> Tensor:
         """The bfloat16 [tokens, K] of an FP4 input, which is exact."""
+        if self.format == "fp8":
+            raise ValueError("an FP8 input has no exact form in bfloat16; `matmul` takes it as it is")
         return read_operand(*self).dequantize().bfloat16()
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.launch import load
+from ..runtime.targets import TARGETS
 from ..weights.encoding import Gate, ceil_div, round_up
 from ..weights.packing import PackedWeight
 from . import tensor_map
@@ -66,9 +67,12 @@ class TileLaunch:
             gated=form.gate is not None,
             gate=GateConstants(*(form.gate or Gate())),
         )
-        self._function = load(
-            GemmKernel(form.encoding, tile, card.arch), device, (Params,), expert_table_bytes(form.experts)
-        )
+        kernel, more_bytes = GemmKernel(form.encoding, tile, card.arch), expert_table_bytes(form.experts)
+        # A small grid that starts as the previous kernel drains would put its blocks in twos on the first free
+        # multiprocessors. With just over half of the shared memory each it cannot. One token gains nothing by that.
+        if tile.paced and spec.accumulate and tokens > 1 and self._grid[0] <= card.multiprocessors:
+            more_bytes = max(more_bytes, TARGETS[card.arch].shared_bytes // 2 + 512 - kernel.shared_bytes)
+        self._function = load(kernel, device, (Params,), more_bytes)
         self._params: dict[tuple[int, ...], Params] = {}  # by the operands, since tensor maps are slow to make
 
     def __call__(

@@ -32,6 +32,7 @@ def fits_fp4_cores(form: Form, arch: str) -> bool:
     return (
         TARGETS[arch].fp4_instruction in _FAMILIES
         and form.encoding.format in FP4_GROUP
+        and not form.encoding.for_fp8
         and not form.experts
         and aligned
     )
