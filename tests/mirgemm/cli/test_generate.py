@@ -30,7 +30,7 @@ def test_prompts_are_answered_through_the_template_or_without(command, talker, m
 def test_options_reach_the_engine(command, talker):
     _, out, errors = command("generate", talker, "a", *SMALL, "--quantize", "NVFP4", "--deterministic", "--seed", 1)
     assert "cpu, nvfp4" in errors and out
-    assert arguments._ENGINE.keys() <= inspect.signature(LLM).parameters.keys()
+    assert arguments.ENGINE_FLAGS.keys() <= inspect.signature(LLM).parameters.keys()
     assert generate._SAMPLING.keys() <= vars(SamplingParams()).keys()
 
 
