@@ -77,6 +77,8 @@ class Driver:
 
     def decode_seconds(self, workload: Workload, repeats: int) -> float:
         """Of one step."""
+        if workload.batch * workload.prompt <= STEP_TOKENS:  # a short prefill first builds a graph, in tens of ms
+            self.generate(workload, 2)
         few, many = (min(self.generate(workload, new) for _ in range(repeats)) for new in (FEW_TOKENS, MANY_TOKENS))
         return (many - few) / (MANY_TOKENS - FEW_TOKENS)
 
