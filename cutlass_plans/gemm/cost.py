@@ -94,7 +94,7 @@ class Costs:
             waves = self._waves(count / _clusters(multiprocessors, tile.blocks, split), tile, cost, crowding)
             clocks = waves * (mainloop + rest + join)
         row_bytes = form.in_features * form.encoding.bytes_per_weight
-        x_row_bytes = (1 if tile.fp8 else 2) * form.in_features
+        x_row_bytes = tile.input_bytes * form.in_features
         tile_bytes = tile.rows * row_bytes + x_row_bytes * min(tile.tokens, spec.tokens) / tile.pair
         times = (
             clocks / _CLOCKS_PER_US,

@@ -72,7 +72,7 @@ def candidates(spec: Spec, card: Card) -> list[Choice]:
 
 def choices_of(tile: Tile, spec: Spec, card: Card) -> list[Choice]:
     """The ways in which the tile can run `spec`, from the most splits of K to the fewest."""
-    if tile.fp8 != (spec.input_format == "fp8"):
+    if tile.input_format != spec.input_format:
         return []
     if spec.form.experts and not tile.has_room_for(spec.form.experts, spec.form.encoding, card.arch):
         return []
@@ -87,7 +87,7 @@ def choices_of(tile: Tile, spec: Spec, card: Card) -> list[Choice]:
 def _stream_k_grids(spec: Spec, tile: Tile, card: Card) -> list[int]:
     """The whole card, and for fewer tiles than that, grids that cut each tile evenly."""
     count, stages = tile.count(spec.tokens, spec.form.rows), ceil_div(spec.form.k_blocks, tile.k_blocks)
-    x_bytes = (1 if tile.fp8 else 2) * spec.tokens * spec.form.in_features
+    x_bytes = tile.input_bytes * spec.tokens * spec.form.in_features
     if count > _STREAM_K_WAVES * card.multiprocessors or x_bytes > _STREAM_K_X_BYTES:
         return []
     grids = {min(count * split, card.multiprocessors) for split in SPLITS[1:] if split <= stages}

@@ -82,9 +82,7 @@ def crowded_specs(encoding: Encoding, card: Card) -> dict[Tile, Spec]:
         if tile.persistent:  # four tiles along the tokens, by a third of the blocks along the rows
             k = 4224 if tile.folds else 384  # a shorter K may not be split
             form = Form(encoding, k, card.multiprocessors * tile.blocks // 3 * tile.rows + 8)
-            specs[tile] = Spec(
-                3 * tile.tokens + 1, form, deterministic=tile.folds, input_format="fp8" if tile.fp8 else "bf16"
-            )
+            specs[tile] = Spec(3 * tile.tokens + 1, form, deterministic=tile.folds, input_format=tile.input_format)
     return specs
 
 

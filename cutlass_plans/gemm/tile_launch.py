@@ -94,11 +94,7 @@ class TileLaunch:
         x, x_stride, out, out_stride, offsets, upcoming, upcoming_bytes = operands[:7]
         codes, scales, column_scale, bias, workspace, token_scale = operands[7:]
         (tokens, form), tile, device = self._spec[:2], self._tile, self._device
-        if (
-            x % 16
-            or x_stride % (16 if tile.fp8 else 8)
-            or (form.out_features % 8 == 0 and (out % 16 or out_stride % 8))
-        ):
+        if x % 16 or x_stride * tile.input_bytes % 16 or (form.out_features % 8 == 0 and (out % 16 or out_stride % 8)):
             raise ValueError("the rows of x, and of out if N is a multiple of 8, must each start on 16 bytes")
         params = Params.from_buffer_copy(self._constants)
         params.x = tensor_map.map_x(device, x, tokens, x_stride, form, tile, params.tile_tokens)

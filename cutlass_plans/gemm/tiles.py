@@ -46,6 +46,15 @@ class Tile:
         return mainloop + warps + stream + "_pair" * (self.pair > 1) + "_fold" * self.folds
 
     @property
+    def input_format(self) -> str:
+        return "fp8" if self.fp8 else "bf16"
+
+    @property
+    def input_bytes(self) -> int:
+        """Of one value."""
+        return 1 if self.fp8 else 2
+
+    @property
     def row_warps(self) -> int:
         return self.rows // TILE_ROWS // self.warp_tiles
 
@@ -112,9 +121,7 @@ class Tile:
         return max(count for count in range(MAX_STAGES + 1) if self.shared_bytes(encoding, count) <= room)
 
     def shared_bytes(self, encoding: Encoding, stages: int) -> int:
-        operands = (
-            self.k_blocks * K_BLOCK * ((1 if self.fp8 else 2) * self.tokens + self.rows * encoding.code_bits // 8)
-        )
+        operands = self.k_blocks * K_BLOCK * (self.input_bytes * self.tokens + self.rows * encoding.code_bits // 8)
         scales = round_up(4 * self.rows // TILE_ROWS * self.scale_words(encoding), 128)
         partials = 4 * self.k_groups * self.tokens * (self.rows + 4) * self.persistent
         epilogue = self.warps // 4 * self.buffers * STAGED_TOKENS * 128 if self.buffers else self.rows * 8 + partials

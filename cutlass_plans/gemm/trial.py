@@ -46,7 +46,7 @@ def trials(kernel: GemmKernel | StockKernel, card: Card) -> list[tuple[Spec, Cho
         Spec(_TOKENS, Form(encoding, 640, 104, Gate.clamped(2), EXPERTS), deterministic=folds),
         Spec(19, Form(encoding, ragged_k, 301), torch.float32, deterministic=folds),
     )
-    specs = [spec._replace(input_format="fp8" if kernel.tile.fp8 else "bf16") for spec in shapes]
+    specs = [spec._replace(input_format=kernel.tile.input_format) for spec in shapes]
     # On the small card a stream-K block has parts of several tiles, and on the real one a tile is in several blocks.
     found = ((spec, choices_of(kernel.tile, spec, card), choices_of(kernel.tile, spec, small(card))) for spec in specs)
     return [(spec, choice) for spec, real, few in found for choice in dict.fromkeys(real[:1] + few[:1] + few[-1:])]
