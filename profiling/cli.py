@@ -136,6 +136,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"or {', '.join(workloads.TRAFFIC)} (default: {' '.join(standard)})")  # fmt: skip
     limits = {name: ENGINE_FLAGS[name] for name in workloads.ENGINE_LIMITS}
     add_optional_flags(model, "engine", "These arguments of LLM are for the named workloads.", limits)
+    add = model.add_argument_group("shapes", "These are for the workloads decode and prefill.").add_argument
     add("--repeats", type=positive_integer, default=3, metavar="N", help="take the best of N runs (default: 3)")
     add("--steady", action="store_true", help="quicker: time decode steps after one prefill, not whole generations")
     add("--timeline", action="store_true", help="trace a step of each workload, kernel by kernel; --html does too")
@@ -173,11 +174,7 @@ def _parser() -> argparse.ArgumentParser:
     perplexity.set_defaults(layers=None, deterministic=False)
     add = perplexity.add_argument
     add("model", metavar="MODEL", help="a checkpoint's folder or hub id. Add :FORMAT to quantize a BF16 one")
-    add(
-        "--reference",
-        metavar="MODEL",
-        help="for the KL divergence and top-1 agreement (default: MODEL as it is stored)",
-    )
+    add("--reference", metavar="MODEL", help="for KL divergence and top-1 agreement (default: MODEL as it is stored)")
     add("--text", type=Path, metavar="FILE", help="in UTF-8 (default: the language reference that Python ships)")
     add("--windows", type=positive_integer, default=8, metavar="N", help="spread evenly over the text (default: 8)")
     add("--window-tokens", type=positive_integer, default=512, metavar="N", help="default: 512")
@@ -205,10 +202,9 @@ def _parser() -> argparse.ArgumentParser:
     for each in model, startup, company, update, speculation, serve, ncu, nsys:
         each.add_argument("--layers", type=positive_integer, metavar="N", help="of a model with random weights")
     for each in model, startup, company, update, speculation, serve, ncu, nsys, perplexity:
-        each.add_argument("--activations", type=str.lower, default="auto", help="auto (default), bf16, fp8 or fp4")
-        each.add_argument(
-            "--kv-cache-dtype", type=str.lower, default="auto", help="auto (default), which is BF16, or fp8"
-        )
+        add = each.add_argument
+        add("--activations", type=str.lower, default="auto", help="auto (default), bf16, fp8 or fp4")
+        add("--kv-cache-dtype", type=str.lower, default="auto", help="auto (default), which is BF16, or fp8")
     for each in gemm, model, startup, company, update, speculation, serve, ncu, nsys:
         each.add_argument("--deterministic", action="store_true", help="use the kernels of deterministic=True")
         each.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try the command out")

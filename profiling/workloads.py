@@ -11,18 +11,10 @@ PEERS = ("cublas", "humming")
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("configs").glob("*.json"))}
 
 # The workloads of whole_model/traffic.py. The last two fill the card, with more sequences in a step.
-TRAFFIC: tuple[str, ...] = (
-    "b1",
-    "b8",
-    "b64",
-    "b256",
-    "b64_sampled",
-    "b8_16k",
-    "prefill_32k",
-    "first_ms",
-    "first_ms_cached_16k",
-)
-TRAFFIC += "chat", "documents", "threads", "tasks", "1k_1k", "2k_128"
+TRAFFIC = (
+    "b1", "b8", "b64", "b256", "b64_sampled", "b8_16k", "prefill_32k", "first_ms", "first_ms_cached_16k", "chat",
+    "documents", "threads", "tasks", "1k_1k", "2k_128",
+)  # fmt: skip
 ENGINE_LIMITS = ("kv_cache_tokens", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")  # for those
 
 DECODE_PROMPT, PREFILL_BATCH, PREFILL_PROMPT = 512, 8, 2048

@@ -82,8 +82,11 @@ def _time_traffic(
             session.results.models.append(model := ModelRun(subject.checkpoint.name, llm.formats))
         traffic = Traffic(llm, description.vocab_size)
         for name in names:
-            model.figures.append(figure := traffic.measure(name))
-            session.progress(f"{name}: {figure}")
+            try:
+                model.figures.append(figure := traffic.measure(name))
+                session.progress(f"{name}: {figure}")
+            except ValueError as error:
+                session.fail(f"{name}: {error}")
     return model
 
 

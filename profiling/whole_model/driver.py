@@ -77,8 +77,8 @@ class Driver:
 
     def decode_seconds(self, workload: Workload, repeats: int) -> float:
         """Of one step."""
-        if workload.batch * workload.prompt <= STEP_TOKENS:  # a short prefill first builds a graph, in tens of ms
-            self.generate(workload, 2)
+        # A prefill's last, short step builds a graph, in tens of ms. In the shorter run that would raise the rate.
+        self.generate(workload, FEW_TOKENS)
         few, many = (min(self.generate(workload, new) for _ in range(repeats)) for new in (FEW_TOKENS, MANY_TOKENS))
         return (many - few) / (MANY_TOKENS - FEW_TOKENS)
 
@@ -121,6 +121,7 @@ class Driver:
             finally:
                 stepping = False
                 permits.put(True)
+        self.llm.reset_prefix_cache()  # waits for the steps that are under way, which the next timing must not include
 
     def _prompts(self, workload: Workload) -> list[list[int]]:
         choices = random.Random(0).choices

@@ -13,6 +13,7 @@ from mirgemm import LLM, SamplingParams
 from mirgemm.profiling.machine import select_device
 from mirgemm.profiling.whole_model.random_weights import random_dflash, with_random_mtp
 from mirgemm.profiling.whole_model.subject import Subject, subject_of
+from mirgemm.speculative_config import SpeculativeConfig
 
 _FIRST_STEPS = 4  # that are not timed: they build the graphs
 _LONGER = 2  # times `--steps`: so many steps pass while it adapts, and so many plain and adapted ones are timed
@@ -30,7 +31,10 @@ Timer = Callable[[int, int], Pace]  # lets so many steps pass, and then times so
 
 
 def run(args: Namespace) -> None:
+    if (most := max(args.accepted or [1])) > args.drafts + 1:
+        raise ValueError(f"--accepted is {most}, and a round of {args.drafts} --drafts gives at most {args.drafts + 1}")
     subject, config = with_drafter(subject_of(args, args.model), args)
+    SpeculativeConfig.parse(config)  # refuses now what would otherwise fail after the plain steps
     device, description = select_device(args.device), subject.checkpoint.description
     context, many = min(args.prompt + _LONGEST_ANSWER, description.max_positions), _LONGER * args.steps
     limits = {"max_model_len": context, "max_num_seqs": max(args.batches), "enable_prefix_caching": False}
@@ -61,7 +65,7 @@ def run(args: Namespace) -> None:
 def with_drafter(subject: Subject, args: Namespace) -> tuple[Subject, dict[str, Any]]:
     """And its `speculative_config`."""
     config = {"method": args.method, "num_speculative_tokens": args.drafts, "quantization": args.quantization}
-    if args.method == "dflash":
+    if args.method == "dflash" or args.drafter:
         config["model"] = args.drafter or random_dflash(subject.checkpoint.description)
     elif args.method == "mtp" and subject.checkpoint.folder is None:
         subject = replace(subject, checkpoint=with_random_mtp(subject.checkpoint))

@@ -54,6 +54,8 @@ class Traffic:
             min(self._seconds(prompts, [new] * len(prompts), **policy) for _ in range(2))
             for new in (MANY_TOKENS, FEW_TOKENS)
         )
+        if many <= few:
+            raise ValueError("its prefill varies by more than its decode takes")
         return len(prompts) * (MANY_TOKENS - FEW_TOKENS) / (many - few)
 
     def _prefill(self, length: int) -> float:
@@ -116,6 +118,9 @@ class Traffic:
         return min(together) / min(apart)
 
     def _seconds(self, prompts: list[list[int]], new_tokens: Sequence[int], **policy: Any) -> float:
+        longest = max(len(prompt) + new for prompt, new in zip(prompts, new_tokens, strict=True))
+        if longest > self._llm.max_model_len:  # an answer that is cut short would raise the rate
+            raise ValueError(f"it needs {longest} positions, and the engine has {self._llm.max_model_len}")
         began = perf_counter()
         self._llm.generate(prompts, [_policy(new, **policy) for new in new_tokens], use_tqdm=False)
         return perf_counter() - began

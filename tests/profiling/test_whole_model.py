@@ -1,13 +1,15 @@
 import math
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 from engine_support import talking
 
 from mirgemm.profiling.results import Machine, Results
-from mirgemm.profiling.whole_model import command
+from mirgemm.profiling.whole_model import command, driver, traffic
 from mirgemm.profiling.whole_model.limits import kv_bytes, limit
 from mirgemm.profiling.whole_model.perplexity import score
 from mirgemm.profiling.whole_model.subject import open_subject
@@ -92,9 +94,10 @@ def test_perplexity_of_each_format(profile, tmp_path):
 def test_perplexity_with_each_option_against_a_reference(profile, checkpoints, tmp_path):
     model, text = talking(tmp_path / "model"), tmp_path / "text.txt"
     text.write_text("A river carries sand to the sea. " * 9)
+    windows = "--text", text, "--windows", 1, "--window-tokens", 24
 
     def rows(*arguments):
-        status, output, _ = profile("perplexity", *arguments, "--text", text, "--windows", 1, "--window-tokens", 24)
+        status, output, _ = profile("perplexity", *arguments, *windows)
         assert status == 0
         return {line[:30].strip(): line[30:].split() for line in output.splitlines()[2:]}
 
@@ -105,21 +108,7 @@ def test_perplexity_with_each_option_against_a_reference(profile, checkpoints, t
     divergences = [float(table[label][-2]) for label in labels]
     assert len(set(divergences)) == 4 and 0 < divergences[0] < divergences[3]
     assert rows(model, "--reference", model)["bf16"] == [*table[reference], "0.0000", "100.0%"]
-    assert (
-        "no tokenizer"
-        in profile(
-            "perplexity",
-            model,
-            "--reference",
-            checkpoints / "llama-bf16",
-            "--text",
-            text,
-            "--windows",
-            1,
-            "--window-tokens",
-            9,
-        )[2]
-    )
+    assert "no tokenizer" in profile("perplexity", model, "--reference", checkpoints / "llama-bf16", *windows)[2]
 
 
 def test_the_divergence_is_from_the_reference():
@@ -137,6 +126,46 @@ def test_named_workloads_are_measured_saved_and_compared(profile, checkpoints, d
     assert sorted(figure.workload for figure in run.figures) == sorted(names)
     assert all(figure.value > 0 for figure in run.figures)
     assert "first_ms (ms)" in profile("compare", file, file)[1]
+
+
+def test_a_workload_that_does_not_fit_gets_no_figure_and_costs_no_other(profile, checkpoints, tmp_path, monkeypatch):
+    """The prompts of 1k_1k fit, but not its answers."""
+    monkeypatch.setattr(command, "Traffic", partial(command.Traffic, shrink=100))
+    options = "--workloads", "prefill_32k", "first_ms", "1k_1k", "--kv-cache-tokens", 16, "--json", tmp_path / "a.json"
+    status, _, errors = profile("model", checkpoints / "llama-bf16", *options, "--device", "cpu")
+    assert status == 1 and "1k_1k: it needs 20 positions, and the engine has 16" in errors
+    assert [figure.workload for figure in Results.read(tmp_path / "a.json").models[0].figures] == ["first_ms"]
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_a_decode_rate_leaves_out_the_prefill_and_what_only_the_first_call_costs(batch, monkeypatch):
+    """By a clock on which a step takes 2 seconds."""
+    now = [0]
+
+    def generate(prompts, params, use_tqdm):
+        now[0] += (7 if now[0] else 100) + 2 * (params[0] if isinstance(params, list) else params).max_tokens
+
+    for module in driver, traffic:
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    llm, workload = Mock(generate=generate, max_model_len=1000, peak_loading_bytes=None), Workload("decode", batch, 512)
+    subject = Mock(**{"load.return_value": llm, "checkpoint.description.vocab_size": 9})
+    assert driver.Driver(subject, [workload], torch.device("cpu")).decode_seconds(workload, repeats=1) == 2
+    now[0] = 0
+    assert traffic.Traffic(llm, 9).measure(f"b{batch}").value == batch / 2
+
+
+def test_no_decode_step_is_left_to_run_into_the_next_timing(checkpoints):
+    workload, subject = Workload("decode", 2, 5), open_subject(str(checkpoints / "llama-bf16"), None, False)
+    with closing(driver.Driver(subject, [workload], torch.device("cpu"))) as each:
+        with each.decoding(workload) as step:
+            step()
+        assert each.llm.stats.running == 0
+
+
+@pytest.mark.parametrize("flag", [("--method", "eagle"), ("--drafter", "x"), ("--accepted", 9)], ids=str)
+def test_speculation_refuses_a_bad_flag_before_it_times_anything(profile, checkpoints, flag):
+    status, output, errors = profile("speculation", checkpoints / "llama-bf16", *flag, "--device", "cpu")
+    assert (status, output) == (1, "") and str(flag[1]) in errors
 
 
 @pytest.mark.parametrize(("model", "method"), [("llama-bf16", "dflash"), ("qwen35moe-nvfp4a16-ct", "mtp")])
