@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .encoding import Encoding
 from .formats import FP4_GROUP
-from .quantization import encode_e2m1
+from .quantization import encode_e2m1, round_to_e2m1
 from .recoding import Recoded, dequantize, fp4_scale_bits, int4_values
 from .weight import decode_e2m1, decode_e8m0, join_nibbles, split_nibbles
 
@@ -66,8 +66,9 @@ def _fp4_to_fp8(recoded: Recoded, encoding: Encoding) -> Recoded:
     half = steps - 8 * exponent + _MOST_HALF
     if (small := used & (half < _LEAST_HALF)).any():
         below = half[small, None] - _LEAST_HALF
-        values = decode_e2m1(split_nibbles(blocks[small])) * (1 + below % 8 / 8) * decode_e8m0(below // 8 + 127)
-        blocks = blocks.index_put((small,), join_nibbles(encode_e2m1(values.abs(), values.signbit())))
+        ratio = (8 + below % 8) * decode_e8m0(below // 8 + 124)  # of the block's scale to the least one
+        values = decode_e2m1(split_nibbles(blocks[small])) * ratio
+        blocks = blocks.index_put((small,), join_nibbles(encode_e2m1(round_to_e2m1(values.abs()), values.signbit())))
     half = half.clamp(min=_LEAST_HALF)
     scales = (2 * half + ((half % 8 >= 1) & (half % 8 <= 5))).to(torch.uint8)
     # The row's scales were at most 2^(exponent - 253), and are now at most 2^6.

@@ -81,7 +81,7 @@ def round_to_e2m1(magnitudes: Tensor) -> Tensor:
 
 
 def encode_e2m1(magnitudes: Tensor, negative: Tensor) -> Tensor:
-    """Codes 0 to 4 count halves, 4 to 6 count ones, and 7 is 6."""
+    """Of magnitudes that `round_to_e2m1` gave. Codes 0 to 4 count halves, 4 to 6 count ones, and 7 is 6."""
     return torch.minimum(2 * magnitudes, magnitudes + 2).clamp_(max=7).to(torch.uint8).add_(negative, alpha=8)
 
 

@@ -35,7 +35,15 @@ def test_bf16_inputs_meet_the_same_weights_and_fp8_ones_at_most_one_more_roundin
 def test_mxfp4_is_exact_within_eleven_exponents_of_its_rows_largest_and_rounded_below(largest):
     weight = Weight("mxfp4", EVERY_CODE.repeat(1, 40), (largest - torch.arange(20)).byte()[None])
     errors = (values(pack(weight, activations="fp8"), "fp8")[0] - weight.dequantize()[0]).view(20, 32).abs()
-    assert not errors[:12].any() and 0 < errors[12:].max() <= 2.0 ** (largest - 127 - 12)
+    assert not errors[:12].any() and 0 < errors[12:].max() <= 2.0 ** (largest - 127 - 13)
+
+
+def test_an_nvfp4_block_with_too_small_a_scale_is_rounded_to_nearest():
+    scales = torch.tensor([[0x70, *range(1, 0x18)]], dtype=torch.uint8).view(torch.float8_e4m3fn)
+    weight = Weight("nvfp4", EVERY_CODE.repeat(1, 24), scales)
+    want, got = weight.dequantize()[0, 16:], values(pack(weight, activations="fp8"))[0, 16:]
+    nearest = (want.abs()[:, None] - torch.tensor(E2M1) * 2.0 ** (7 - 11)).abs().amin(1)
+    assert torch.equal((got - want).abs().float(), nearest)
 
 
 def test_the_kernels_table_has_every_nvfp4_scales_magnitudes_rounded_to_nearest():
