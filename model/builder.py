@@ -88,11 +88,14 @@ class Builder:
         if description.kv_source is not None:
             return self._cache_scales(description.kv_source)
         keys, values = self._source.cache_scales(index)
-        unit = description.head_dim**0.5 / E4M3_MAX  # a normed vector is that root long, and RoPE keeps lengths
+        # A normed vector has the length sqrt(head_dim), which RoPE keeps and no feature can exceed.
+        unit = description.head_dim**0.5 / E4M3_MAX
         if keys is None and description.qk_norm:
             weight = self._norm(parts.layer(self._description, index).vectors["k_norm"]).weight
             keys = weight.abs().max().clamp(min=1e-6) * (unit * max(description.rope.scale, 1))
-        return [keys, torch.tensor(unit) if values is None and description.value_norm else values]
+        if values is None and description.value_norm:
+            values = torch.tensor(unit, dtype=torch.float32)
+        return [keys, values]
 
     def _delta_net(self, names: Parts, description: DeltaNetDescription) -> DeltaNet:
         source, vectors = self._source, names.vectors

@@ -55,9 +55,10 @@ def apply_gate(constants: Gate, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _multiply(x: Tensor, w: Tensor, deterministic: bool) -> Tensor:
-    if deterministic:  # BLAS chooses its order of summation by the number of tokens, and by their alignment
-        return torch.stack([w @ row.clone() for row in x])
-    return x @ w.T
+    with torch.autocast("cpu", enabled=False):  # which would round the sums
+        if deterministic:  # BLAS chooses its order of summation by the number of tokens, and by their alignment
+            return torch.stack([w @ row.clone() for row in x])
+        return x @ w.T
 
 
 def _cached_values(weight: PackedWeight, input_format: str) -> Tensor:

@@ -48,6 +48,14 @@ def test_fp8_inputs_cost_a_few_percent_and_few_tokens_keep_bf16(name, device):
     assert torch.equal(matmul(x[:1], packed, deterministic=True), matmul(x, packed, deterministic=True)[:1])
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_autocast_does_not_round_the_sums(deterministic):
+    weight, x = random_packed(Form(for_fp8("nvfp4"), 64, 16)), torch.randn(17, 64).bfloat16()
+    expected = matmul(x, weight, out_dtype=torch.float32, deterministic=deterministic)
+    with torch.autocast("cpu"):
+        assert torch.equal(matmul(x, weight, out_dtype=torch.float32, deterministic=deterministic), expected)
+
+
 def test_experts_keep_bf16_while_each_has_few_tokens():
     form = Form(for_fp8("mxfp4"), 64, 64, experts=32)
     assert [best_input_format(form, tokens) for tokens in (1, 256, 257)] == ["bf16", "bf16", "fp8"]

@@ -57,3 +57,15 @@ def test_normed_keys_get_a_scale_from_the_weight_of_their_norm(tmp_path, factor)
         tensors[ATTENTION + "k_norm.weight"] *= factor
         tensors[ATTENTION + "q_norm.weight"] /= factor
     assert error(sample.logits(kv_cache_dtype="fp8"), sample.logits()) < 0.1
+
+
+def test_the_callers_default_dtype_changes_no_scale():
+    def scales():
+        return Sample("gemma4-bf16").load(kv_cache_dtype="fp8").layers[0].attention.heads.kv_scales
+
+    expected = scales()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(scales(), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
