@@ -25,14 +25,6 @@ def to_fp8(recoded: Recoded, encoding: Encoding) -> Recoded:
     return _int4_to_fp8(recoded, encoding) if encoding.format == "int4" else recoded
 
 
-def from_fp8(recoded: Recoded, encoding: Encoding) -> Recoded:
-    """The same values, as the kernels with BF16 inputs read them."""
-    if encoding.format not in FP4_GROUP:
-        return recoded
-    assert recoded.scales is not None and recoded.column_scale is not None
-    return Recoded(recoded.codes, _ordinary_scales(recoded.scales, encoding), recoded.column_scale * _FP4_GAIN)
-
-
 def bf16_operand(codes: Tensor, scales: Tensor | None, encoding: Encoding) -> Tensor:
     """The bfloat16 rows that BF16 inputs are multiplied by."""
     if scales is None or encoding.format not in FP4_GROUP:

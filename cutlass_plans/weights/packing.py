@@ -14,7 +14,7 @@ from . import layout
 from .encoding import K_BLOCK, TILE_ROWS, Encoding, Gate, ceil_div, round_up
 from .formats import FP4_GROUP
 from .fp8_recoding import bf16_operand, fp8_operand, to_fp8
-from .recoding import Recoded, dequantize, recode
+from .recoding import dequantize, recode
 from .weight import Weight
 
 LAYOUT_VERSION = 1  # of a PackedWeight's tensors, for those who store them
@@ -99,7 +99,7 @@ class PackedWeight:
         return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
 
     def to(self, device: torch.device | str) -> "PackedWeight":
-        return finished(self._map(lambda tensor: tensor.to(device)))
+        return _finished(self._map(lambda tensor: tensor.to(device)))
 
     def followed_by(self, weight: "PackedWeight") -> "PackedWeight":
         """The same weight, whose small-M plans end by fetching the start of `weight` into L2. No result changes."""
@@ -117,21 +117,17 @@ class PackedWeight:
 
         It is bfloat16, but float32 for FP8 blocks with FP8 inputs.
         """
-        encoding = self.form.encoding
-        if self.form.block_scaled and self.scales is not None:
-            return block_scaled_layout.read_operand(encoding.format, self.codes, self.scales).dequantize().bfloat16()
+        codes, scales, encoding = self.codes, self.scales, self.form.encoding
+        if self.form.block_scaled and scales is not None:
+            return block_scaled_layout.read_operand(encoding.format, codes, scales).dequantize().bfloat16()
+        if encoding.format != "bf16":
+            codes = layout.untile_codes(codes, encoding)
+        if scales is not None:
+            scales = layout.untile_scales(scales, encoding)
         operand = (fp8_operand if input_format == "fp8" else bf16_operand) if encoding.for_fp8 else dequantize
-        return operand(*self.untiled()[:2], encoding)[:, : self.form.in_features]
+        return operand(codes, scales, encoding)[:, : self.form.in_features]
 
     widened = dequantized  # its other public name
-
-    def untiled(self) -> Recoded:
-        """The packed rows, row-major and with their padding, of a weight that is not block-scaled."""
-        encoding = self.form.encoding
-        codes = self.codes if encoding.format == "bf16" else layout.untile_codes(self.codes, encoding)
-        return Recoded(
-            codes, None if self.scales is None else layout.untile_scales(self.scales, encoding), self.column_scale
-        )
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
         codes, *others = self.tensors
@@ -202,7 +198,7 @@ def stack_experts(experts: Iterable[PackedWeight], count: int) -> PackedWeight:
         filled += 1
     if stacked is None or filled != count:
         raise ValueError(f"there are {filled} experts; expected {count}")
-    return finished(stacked)
+    return _finished(stacked)
 
 
 def _shared_form(weights: Sequence[Weight], out_features: int, block_scaled: bool, activations: str) -> Form:
@@ -248,12 +244,12 @@ def _pack(
     if form.encoding.for_fp8:
         recoded = [to_fp8(part, form.encoding) for part in recoded]
     scales = [part.scales for part in recoded if part.scales is not None]
-    operands = laid_out(form, join([part.codes for part in recoded]), join(scales) if scales else None)
+    operands = _laid_out(form, join([part.codes for part in recoded]), join(scales) if scales else None)
     column_scale = by_row([part.column_scale for part in recoded], 1.0)
-    return finished(PackedWeight(form, *operands, column_scale, by_row(biases, 0.0)))
+    return _finished(PackedWeight(form, *operands, column_scale, by_row(biases, 0.0)))
 
 
-def laid_out(form: Form, codes: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _laid_out(form: Form, codes: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Recoded, row-major codes and scales, padded and in the form's layout."""
     encoding, rows = form.encoding, form.rows
     if encoding.format == "bf16":
@@ -277,7 +273,7 @@ def _pad_to(tensor: Tensor, *sizes: int) -> Tensor:
     return pad(tensor, [side for amount in reversed(missing) for side in (0, amount)]) if any(missing) else tensor
 
 
-def finished(packed: PackedWeight) -> PackedWeight:
+def _finished(packed: PackedWeight) -> PackedWeight:
     """Waits for the writes to the weight: under PDL, a plan reads it before earlier kernels have finished."""
     if packed.codes.is_cuda:
         torch.cuda.current_stream(packed.device).synchronize()

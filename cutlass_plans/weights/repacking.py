@@ -1,32 +1,22 @@
-"""Changes a packed weight's layout, for a module that changes its activations or moves to another kind of GPU."""
+"""Changes a packed FP4 weight's layout, for a module that moves between a GPU with FP4 tensor cores and any other."""
 
 from dataclasses import replace
 
 import torch
 
+from . import layout
 from .block_scaled import read_operand
-from .fp8_recoding import from_fp8, to_fp8
-from .packing import PackedWeight, finished, laid_out, pack
+from .packing import PackedWeight, pack
 from .recoding import fp4_scales
 from .weight import Weight
 
 
-def repack(packed: PackedWeight, block_scaled: bool, for_fp8: bool = False) -> PackedWeight:
-    """The same values in another layout: the block-scaled one, that for FP8 tensor cores, or the ordinary one."""
-    if packed.form.block_scaled != block_scaled:
-        packed = _with_fp8(packed, False)
-        repacked = pack(_rows(packed), packed.bias, block_scaled=block_scaled)
-        packed = replace(repacked, form=packed.form._replace(block_scaled=block_scaled))
-    return _with_fp8(packed, for_fp8)
-
-
-def _with_fp8(packed: PackedWeight, for_fp8: bool) -> PackedWeight:
-    if packed.form.encoding.for_fp8 == for_fp8:
+def repack(packed: PackedWeight, block_scaled: bool) -> PackedWeight:
+    """The same values, in the block-scaled layout or in that of our kernels."""
+    if packed.form.block_scaled == block_scaled:
         return packed
-    form = packed.form._replace(encoding=packed.form.encoding._replace(for_fp8=for_fp8))
-    assert not form.experts and not form.block_scaled and form.encoding.format != "bf16"
-    codes, scales, column_scale = (to_fp8 if for_fp8 else from_fp8)(packed.untiled(), form.encoding)
-    return finished(PackedWeight(form, *laid_out(form, codes, scales), column_scale, packed.bias))
+    repacked = pack(_rows(packed), packed.bias, block_scaled=block_scaled)
+    return replace(repacked, form=packed.form._replace(block_scaled=block_scaled))
 
 
 def _rows(packed: PackedWeight) -> Weight:
@@ -35,9 +25,8 @@ def _rows(packed: PackedWeight) -> Weight:
     assert packed.scales is not None and packed.column_scale is not None and not form.experts
     if form.block_scaled:
         return replace(read_operand(encoding.format, packed.codes, packed.scales), row_scale=packed.column_scale)
-    codes, scales, _ = packed.untiled()
-    assert scales is not None
-    codes, scales = codes[:, : form.in_features // 2], scales[:, : form.in_features // encoding.group]
+    codes = layout.untile_codes(packed.codes, encoding)[:, : form.in_features // 2]
+    scales = layout.untile_scales(packed.scales, encoding)[:, : form.in_features // encoding.group]
     if encoding.format == "nvfp4":
         e4m3 = (fp4_scales(scales, "nvfp4") * 2.0**7).to(torch.float8_e4m3fn)
         return Weight("nvfp4", codes, e4m3, row_scale=packed.column_scale * 2.0**-7)

@@ -27,7 +27,7 @@ class Gemm:
     def with_activations(self, fp4: bool, arch: str | None) -> "Gemm":
         """The same GEMM with FP4 or BF16 inputs, in the layout that is best on `arch`."""
         form = with_best_layout(self.weight.form, fp4, arch)
-        weight = repack(self.weight, form.block_scaled, form.encoding.for_fp8)
+        weight = repack(self.weight, form.block_scaled)
         if fp4 != (self.input.fp4 is not None) and self.input.scale is not None:
             assert weight.column_scale is not None
             g = self.input.scale.repeat_interleave(form.rows)  # the epilogue restores the input's scale too

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cutlass_plans import Weight, pack
-from cutlass_plans.weights import layout, repack
+from cutlass_plans.weights import layout
 from cutlass_plans.weights.encoding import FP8_ENCODINGS
 from cutlass_plans.weights.samples import random_weight
 from cutlass_plans.weights.weight import E2M1, split_nibbles
@@ -27,8 +27,6 @@ def test_bf16_inputs_meet_the_same_weights_and_fp8_ones_at_most_one_more_roundin
     assert ((values(packed) - want).abs() <= 2**-11 * largest).all()
     rounding = {"nvfp4": 1 / 20, "int4": 2**-4 + 2**-7, "fp8_block": 2**-7}.get(encoding.format, 0)
     assert ((values(packed, "fp8") - want).abs() <= rounding * want.abs() + 2**-11 * largest).all()
-    assert torch.equal(values(repack(packed, False)), values(packed))
-    assert torch.equal(values(repack(ordinary, False, for_fp8=True), "fp8"), values(packed, "fp8"))
 
 
 @given(st.integers(20, 200))
@@ -49,7 +47,7 @@ def test_an_nvfp4_block_with_too_small_a_scale_is_rounded_to_nearest():
 def test_the_kernels_table_has_every_nvfp4_scales_magnitudes_rounded_to_nearest():
     scales = torch.arange(0x20, 0x70, dtype=torch.uint8)[None].view(torch.float8_e4m3fn)
     packed = pack(Weight("nvfp4", EVERY_CODE.repeat(1, 80), scales), activations="fp8")
-    stored = packed.untiled().scales[0].long()
+    stored = layout.untile_scales(packed.scales, packed.form.encoding)[0].long()
     words = torch.stack([stored * 0x00808080 + 0x0C880000, (stored * 0x01010101 + 0x39302920) // 2], 1)
     table = (words.int().view(torch.uint8) & 0x7F).view(torch.float8_e4m3fn).float()
     assert torch.equal(table, packed.dequantized("fp8")[0].view(80, 16)[:, :8].float())
