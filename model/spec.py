@@ -66,7 +66,8 @@ class ModelSpec:
         return torch.ones(vector.length, dtype=torch.float32)
 
     def cache_scales(self, layer: int) -> tuple[Tensor | None, ...]:
-        """See `Checkpoint.read_cache_scales`."""
+        """Of a layer's keys and of its values, where the checkpoint has them."""
+        self.checkpoint.find_cache_scales(layer)  # checks their headers
         self.cache_layers.add(layer)
         return None, None
 

@@ -151,7 +151,7 @@ def _runs(numbers: list[int]) -> str:
 
 
 def _kinds(kernels: Iterable["Kernel"]) -> str:
-    names = (re.sub(r"_([0-9a-f]{10}$|(wg)?mma_.*|\d+x.*)", "", kernel.name) for kernel in kernels)
+    names = (re.sub(r"_([0-9a-f]{10}$|((wg)?mma_|fp8_)?\d+x.*)", "", kernel.name) for kernel in kernels)
     return ", ".join(f"{name} ({count})" if count > 1 else name for name, count in sorted(Counter(names).items()))
 
 

@@ -23,15 +23,19 @@ def declared_cache(config: Settings) -> str | None:
     return None if scheme is None else "fp8" if scheme == "static" else str(scheme).lower()
 
 
-def read_cache_scale(tensors: Tensors, attention: str, x: str, kv_heads: int) -> Tensor | None:
-    """Float32 [kv_heads] on the CPU, for the keys ("k") or values ("v") of the module `attention`, if it has one."""
+def find_cache_scale(tensors: Tensors, attention: str, x: str, kv_heads: int) -> str | None:
+    """The name of the scale of the keys ("k") or values ("v") of the module `attention`. Its header is checked."""
     if f"{attention}.{x}_proj.{x}_bias" in tensors:  # the scale is then for what is left without that bias
         return None
     names = (f"{attention}.{spelling.format(x=x)}" for spelling in _SPELLINGS)
-    if not (name := next((name for name in names if name in tensors), None)):
-        return None
-    tensors.expect(name, FLOATS, *SCALAR, (kv_heads,), (kv_heads, 1), (kv_heads, 1, 1))
+    if name := next((name for name in names if name in tensors), None):
+        tensors.expect(name, FLOATS, *SCALAR, (kv_heads,), (kv_heads, 1), (kv_heads, 1, 1))
+    return name
+
+
+def read_cache_scale(tensors: Tensors, name: str) -> Tensor:
+    """Float32 on the CPU: one value, or one for each KV head."""
     scale = tensors.read(name, torch.device("cpu")).float().flatten()
     if scale.min() < torch.finfo(torch.float32).tiny:
         tensors.refuse(name, f"holds {float(scale.min()):g}; a scale of the KV cache must be positive")
-    return scale.expand(kv_heads)
+    return scale

@@ -14,7 +14,7 @@ from cutlass_plans.weights import Weight
 
 from ..architectures import AttentionDescription, describe, parts
 from ..architectures.parts import Matrix, Vector
-from .cache_scales import read_cache_scale
+from .cache_scales import find_cache_scale, read_cache_scale
 from .files import read_json
 from .locate import Location
 from .quantizers import find_reader
@@ -115,13 +115,16 @@ class Checkpoint:
     def read_vector(self, vector: Vector, device: torch.device) -> Tensor:
         return self.tensors.read(vector.name, device).float().flatten()
 
-    def read_cache_scales(self, layer: int) -> tuple[Tensor | None, ...]:
-        """Those of a layer's keys and of its values, or None for each that was not calibrated for FP8."""
+    def find_cache_scales(self, layer: int) -> tuple[str | None, ...]:
+        """The names of those of a layer's keys and of its values, or None for each that was not calibrated for FP8."""
         if self.reader.cache not in (None, "fp8"):
             return None, None
         attention, module = self.description.layers[layer].attention, f"model.layers.{layer}.self_attn"
         assert isinstance(attention, AttentionDescription)
-        return tuple(read_cache_scale(self.tensors, module, x, attention.kv_heads) for x in "kv")
+        return tuple(find_cache_scale(self.tensors, module, x, attention.kv_heads) for x in "kv")
+
+    def read_cache_scales(self, layer: int) -> tuple[Tensor | None, ...]:
+        return tuple(read_cache_scale(self.tensors, name) if name else None for name in self.find_cache_scales(layer))
 
     def _attach(self, source: TensorSource) -> "Checkpoint":
         self.tensors = Tensors(source)

@@ -51,6 +51,19 @@ def test_values_are_read_if_they_are_there(check, tmp_path):
     assert "by its configs" in check(sample.path)
 
 
+def test_the_header_of_a_cache_scale_is_checked_if_it_will_be_used(check, tmp_path):
+    sample, name = Sample("llama-fp8-ct", tmp_path), "model.layers.1.self_attn.k_scale"
+    with sample.tensors() as t:
+        t[name] = torch.ones(5)
+    assert "should load" in check(sample.path, "--quick")
+    assert name in check(sample.path, "--quick", "--kv-cache-dtype", "fp8", status=1)
+
+
+def test_with_the_fp8_options_a_token_takes_half_and_a_formats_gemms_are_one_kind(check):
+    report = check(ROOT / "llama-mxfp4-ct", "--activations", "fp8", "--kv-cache-dtype", "fp8")
+    assert "0.50 KiB a token" in report and re.findall(r"gemm_mxfp4\w*", report) == ["gemm_mxfp4_for_fp8"]
+
+
 def test_whether_it_fits_and_with_how_much_context(check, tmp_path):
     config = {"model_type": "llama", "num_key_value_heads": 8, "max_position_embeddings": 131072}  # 11 GiB in BF16
     (tmp_path / "config.json").write_text(json.dumps(config))
