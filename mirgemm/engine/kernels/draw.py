@@ -44,7 +44,7 @@ def _draw_row(logits: Tensor, seed: int, position: int, scale: float) -> int:
     return block * BLOCK + int((blocks[block] + gumbel(seed, position, 1, BLOCK)).argmax())
 
 
-def _definition(logits: Tensor, policies: Tensor, cutoffs: Tensor | None, sampled: Tensor, tokens: Tensor) -> None:
+def _reference(logits: Tensor, policies: Tensor, cutoffs: Tensor | None, sampled: Tensor, tokens: Tensor) -> None:
     for row, policy in enumerate(read_policies(policies)):
         kept = tamed(logits[row].cpu())
         if cutoffs is not None:
@@ -53,7 +53,7 @@ def _definition(logits: Tensor, policies: Tensor, cutoffs: Tensor | None, sample
         sampled[row] = max(token, 0)
 
 
-@with_reference(_definition)
+@with_reference(_reference)
 def draw(logits: Tensor, policies: Tensor, cutoffs: Tensor | None, sampled: Tensor, tokens: Tensor) -> None:
     """Writes `tokens` for the host, and `sampled` for the next step, which gets token 0 in place of NO_TOKEN.
 

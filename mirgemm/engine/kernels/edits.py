@@ -27,13 +27,13 @@ def bias(logits: Tensor, entries: Tensor) -> None:
     BIAS.launch((ceil_div(len(entries), _BIASES),), logits, logits.stride(0), entries, len(entries))
 
 
-def _mask_definition(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+def _mask_reference(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     tokens = torch.arange(logits.shape[1], device=logits.device)
     for row, words in zip(rows.tolist(), masks, strict=True):
         logits[row].masked_fill_(words[tokens // 32] >> tokens % 32 & 1 == 0, -math.inf)
 
 
-@with_reference(_mask_definition)
+@with_reference(_mask_reference)
 def mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     """In `rows[i]`, rules out token t unless bit t % 32 of `masks[i, t // 32]` is set."""
     vocab_size = logits.shape[1]
@@ -41,7 +41,7 @@ def mask(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     MASK.launch(grid, logits, logits.stride(0), vocab_size, rows, masks, masks.stride(0))
 
 
-def _penalize_definition(logits: Tensor, inputs: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
+def _penalize_reference(logits: Tensor, inputs: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
     for (row, start, end, drafts), (repetition, presence, frequency) in zip(spans.tolist(), penalties, strict=True):
         seen = Counter(dict(histories[:, start:end].T.tolist()))
         seen.update(inputs[row + 1 - drafts : row + 1].tolist())
@@ -51,7 +51,7 @@ def _penalize_definition(logits: Tensor, inputs: Tensor, spans: Tensor, penaltie
         logits[row, tokens] = values - presence * (counts > 0) - frequency * counts
 
 
-@with_reference(_penalize_definition)
+@with_reference(_penalize_reference)
 def penalize(logits: Tensor, inputs: Tensor, spans: Tensor, penalties: Tensor, histories: Tensor) -> None:
     """`spans[i]` is a row, its start and end in `histories`, and its drafts, which count as generated too.
 

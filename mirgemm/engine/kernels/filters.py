@@ -23,7 +23,7 @@ class _Params(Structure):
     _fields_ = (*fields(c_void_p, "cutoffs logits policies"), ("stride", c_int64), ("vocab_size", c_int))
 
 
-def _definition(logits: Tensor, policies: Tensor) -> Tensor:
+def _reference(logits: Tensor, policies: Tensor) -> Tensor:
     out = logits.new_full((len(logits),), -math.inf)
     for row, policy in enumerate(read_policies(policies)):
         kept = tamed(logits[row])
@@ -40,7 +40,7 @@ def _definition(logits: Tensor, policies: Tensor) -> Tensor:
     return out
 
 
-@with_reference(_definition, is_triton=False)
+@with_reference(_reference, is_triton=False)
 def cutoffs(logits: Tensor, policies: Tensor) -> Tensor:
     """For each row, the least logit that may be drawn. Tokens that tie at a boundary are thus all kept."""
     rows, vocab_size = logits.shape

@@ -11,7 +11,7 @@ RANK = TritonFunction.of(
 )
 
 
-def _definition(logits: Tensor, chosen: Tensor, counts: Tensor, logprobs: Tensor, tokens: Tensor) -> None:
+def _reference(logits: Tensor, chosen: Tensor, counts: Tensor, logprobs: Tensor, tokens: Tensor) -> None:
     for row, count in enumerate(counts.tolist()):
         if count:
             values = tamed(logits[row])
@@ -22,7 +22,7 @@ def _definition(logits: Tensor, chosen: Tensor, counts: Tensor, logprobs: Tensor
             logprobs[row, :count] = values.double().log_softmax(0)[tokens[row, :count]]
 
 
-@with_reference(_definition)
+@with_reference(_reference)
 def score(logits: Tensor, chosen: Tensor, counts: Tensor, logprobs: Tensor, tokens: Tensor) -> None:
     """Fills the first `counts[row]` of `logprobs` and `tokens`: the chosen token, then the best, lower ids first."""
     rows, vocab_size = logits.shape

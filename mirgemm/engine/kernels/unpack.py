@@ -63,7 +63,7 @@ class BatchBuffers:
         )
 
 
-def _definition(
+def _reference(
     message: Tensor, sampled: Tensor, out: BatchBuffers, sequences: int, longest: int, kept: Tensor | None = None
 ) -> None:
     tables = len(out.tables) * sequences
@@ -84,7 +84,7 @@ def _definition(
     out.slots[:, :rows] = slots.where(lengths[owners] > 0, -1)
 
 
-@with_reference(_definition)
+@with_reference(_reference)
 def unpack(
     message: Tensor, sampled: Tensor, out: BatchBuffers, sequences: int, longest: int, kept: Tensor | None = None
 ) -> None:
