@@ -5,7 +5,7 @@ from .fp8_input import best_input_format, quantize_fp8
 from .multiply import gemm_kernels, matmul
 from .params import TensorMap
 from .plan import build_plan
-from .quantizer import aligned_rows, empty_fp8, fp8_blocks, quantize_input, quantizer_kernel
+from .quantizer import aligned_rows, empty_fp8, fp8_blocks, quantize_input, quantizer_kernel, stride_multiple
 from .reference import apply_gate, reference_matmul
 from .selection import Card, candidates
 from .self_test import selftest

@@ -42,7 +42,7 @@ class Plan:
         Rows of `x` start on 16 bytes, and so do those of `out` if N is a multiple of 8. Expert e has the tokens from
         `offsets[e]` to `offsets[e + 1]`. With `dependent` the launch uses PDL, and reads the weight before earlier
         kernels have finished. `workspace` is a uint8 tensor of at least `workspace_bytes`, with any contents. Lent
-        none, a plan with BF16 inputs runs the best choice that needs none.
+        none, a plan with BF16 or FP8 inputs runs the best choice that needs none.
         """
         spec = self.spec
         if weight.form != spec.form or weight.device != self.device:

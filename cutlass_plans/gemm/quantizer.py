@@ -42,12 +42,13 @@ def fp8_blocks(width: int) -> dict[str, int]:
 
 def aligned_rows(x: Tensor) -> Tensor:
     """`x`, or a copy, whose rows start on 16 bytes if its width lets them."""
-    if x.stride(1) != 1 or x.stride(0) % _multiple(x.shape[1]) or x.data_ptr() % 16:
+    if x.stride(1) != 1 or x.stride(0) % stride_multiple(x.shape[1]) or x.data_ptr() % 16:
         return torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
     return x
 
 
-def _multiple(width: int) -> int:
+def stride_multiple(width: int) -> int:
+    """What a Triton signature may promise of the strides of BF16 rows that wide."""
     return 8 if width % 8 == 0 else 1
 
 
@@ -71,5 +72,5 @@ def _try(width: int, device: int) -> None:
 
 @cache
 def _function(width: int) -> TritonFunction:
-    signature = f"*u8:16 *fp32 *bf16:16 i64:{_multiple(width)}"
+    signature = f"*u8:16 *fp32 *bf16:16 i64:{stride_multiple(width)}"
     return TritonFunction.of("cutlass_plans.triton_fp8:quantize_input", signature, **fp8_blocks(width))

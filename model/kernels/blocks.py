@@ -13,8 +13,3 @@ def row_block(width: int) -> int:
 def row_warps(width: int) -> int:
     """16 features a thread: few enough to finish a lone row quickly, and enough loads in flight for many."""
     return max(1, row_block(width) // 512)
-
-
-def multiple(width: int) -> int:
-    """What a signature may promise of the strides of rows that wide."""
-    return 8 if width % 8 == 0 else 1

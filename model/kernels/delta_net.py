@@ -10,10 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cutlass_plans.gemm import stride_multiple
 from cutlass_plans.runtime import TARGETS, Kernel, TritonFunction
 from cutlass_plans.weights import ceil_div
 from mirgemm.model.architectures.description import DeltaNetDescription
-from mirgemm.model.kernels.blocks import multiple, power_of_two
+from mirgemm.model.kernels.blocks import power_of_two
 from mirgemm.model.kernels.delta_reference import DeltaHeads, reference, replay_reference
 from mirgemm.model.kernels.dispatch import arch_of, with_reference
 from mirgemm.model.kernels.heads import Context
@@ -129,7 +130,7 @@ def _replay(description: DeltaNetDescription) -> TritonFunction:
 def _functions(description: DeltaNetDescription, arch: str) -> _Functions:
     dim, group = description.head_dim, description.value_heads // description.key_heads
     # A GEMM's output may hold b and a beside the others, so their widths decide how its rows are aligned.
-    aligned = multiple(description.value_heads)
+    aligned = stride_multiple(description.value_heads)
     vector_rows, gate_rows = f"*bf16:{2 * aligned} i64:{aligned}", "*bf16 i64"
     inputs = f"{vector_rows} {gate_rows} {gate_rows} *fp32:16 *fp32 *fp32"
     gating = f"{vector_rows} *fp32:16 fp32"

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cutlass_plans.gemm import QuantizedInput, aligned_rows, empty_fp8, fp8_blocks, quantize_fp8
+from cutlass_plans.gemm import QuantizedInput, aligned_rows, empty_fp8, fp8_blocks, quantize_fp8, stride_multiple
 from cutlass_plans.runtime import Kernel, TritonFunction
 from cutlass_plans.weights import (
     FP4_GROUP,
@@ -18,7 +18,7 @@ from cutlass_plans.weights import (
     swizzle,
     swizzled_bytes,
 )
-from mirgemm.model.kernels.blocks import multiple, row_block, row_warps
+from mirgemm.model.kernels.blocks import row_block, row_warps
 from mirgemm.model.kernels.dispatch import with_reference
 from mirgemm.model.kernels.rows import Norm, normalized
 
@@ -173,9 +173,10 @@ def _launch(
 def _function(
     width: int, norm: bool, rows: bool, order: bool, fp4: str | None, experts: bool, codes: bool
 ) -> TritonFunction:
+    out_type = "u8" if codes else "bf16"
     return TritonFunction.of(
         "mirgemm.model.kernels.triton.inputs:prepare",
-        f"*{'u8' if codes else 'bf16'}:16 *u8 *bf16:16 i64:{multiple(width)} i32 *i32 *fp32:16 fp32 *i32:16 *fp32 *i32",
+        f"*{out_type}:16 *u8 *bf16:16 i64:{stride_multiple(width)} i32 *i32 *fp32:16 fp32 *i32:16 *fp32 *i32",
         warps=row_warps(width),
         WIDTH=width,
         BLOCK=row_block(width),
@@ -192,7 +193,7 @@ def _function(
 def _fp8_function(width: int, norm: bool, order: bool, experts: bool) -> TritonFunction:
     return TritonFunction.of(
         "mirgemm.model.kernels.triton.inputs:prepare_fp8",
-        f"*u8:16 *fp32 *bf16:16 i64:{multiple(width)} *fp32:16 fp32 *i32:16 *i32",
+        f"*u8:16 *fp32 *bf16:16 i64:{stride_multiple(width)} *fp32:16 fp32 *i32:16 *i32",
         **fp8_blocks(width),
         NORM=norm,
         ORDER=order,

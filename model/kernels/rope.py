@@ -5,10 +5,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from cutlass_plans.gemm import stride_multiple
 from cutlass_plans.runtime import Kernel, TritonFunction
 from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.batch import PAGE_TOKENS
-from mirgemm.model.kernels.blocks import multiple, power_of_two
+from mirgemm.model.kernels.blocks import power_of_two
 from mirgemm.model.kernels.dispatch import with_reference
 from mirgemm.model.kernels.heads import Context, Heads, pages_type
 from mirgemm.model.kernels.rows import normalized
@@ -59,7 +60,7 @@ def rope_kernels(description: AttentionDescription, arch: str) -> list[Kernel]:
 
 @cache
 def _function(description: AttentionDescription) -> TritonFunction:
-    aligned = multiple(description.head_dim)
+    aligned = stride_multiple(description.head_dim)
     source, stride = f"*bf16:{2 * aligned} ", f"i64:{aligned} "
     block = power_of_two(description.heads) * power_of_two(description.head_dim)
     return TritonFunction.of(

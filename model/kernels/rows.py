@@ -6,10 +6,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cutlass_plans.gemm import apply_gate
+from cutlass_plans.gemm import apply_gate, stride_multiple
 from cutlass_plans.runtime import Kernel, TritonFunction
 from cutlass_plans.weights import Gate, ceil_div
-from mirgemm.model.kernels.blocks import multiple, row_block, row_warps
+from mirgemm.model.kernels.blocks import row_block, row_warps
 from mirgemm.model.kernels.dispatch import with_reference
 
 _SOURCE = "mirgemm.model.kernels.triton.rows"
@@ -52,7 +52,7 @@ def embed(table: Tensor, tokens: Tensor, scale: float = 1.0, out: Tensor | None 
 
 @cache
 def _embed(width: int) -> TritonFunction:
-    signature = f"*bf16:16 *bf16:16 *i32 i64:{multiple(width)} fp32"
+    signature = f"*bf16:16 *bf16:16 *i32 i64:{stride_multiple(width)} fp32"
     return TritonFunction.of(f"{_SOURCE}:embed", signature, WIDTH=width, BLOCK=_BLOCK)
 
 
@@ -138,7 +138,7 @@ def multiply_by_gate(x: Tensor, gate: Tensor, activation: Gate | None) -> Tensor
 
 @cache
 def _multiply_by_gate(parts: int, width: int, sigmoid: bool) -> TritonFunction:
-    source, stride = f"*bf16:{2 * multiple(width)}", f"i64:{multiple(width)}"
+    source, stride = f"*bf16:{2 * stride_multiple(width)}", f"i64:{stride_multiple(width)}"
     signature = f"*bf16:16 {source} {stride} {source} {stride} {stride} fp32 fp32"
     return TritonFunction.of(
         f"{_SOURCE}:multiply_by_gate", signature, PARTS=parts, WIDTH=width, SIGMOID=sigmoid, BLOCK=_BLOCK
