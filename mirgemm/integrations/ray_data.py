@@ -58,10 +58,10 @@ def generate(
 
 
 def _deaths() -> Any:
-    """One actor for all of this program's jobs, on its own node, since the others may go."""
+    """An actor on this program's own node, since the others may go. That is often a head node with no CPUs to give."""
     ray = require("ray", extra="ray")
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return ray.remote(Deaths).options(name="mirgemm-deaths", get_if_exists=True, label_selector=here).remote()
+    return ray.remote(Deaths).options(num_cpus=0, label_selector=here).remote()
 
 
 class _Row(RecordTask):
@@ -90,7 +90,7 @@ class _Replica:
     def _results(self, rows: list[Json]) -> list[Result]:
         """Ray Data repeats a dead replica's batch. It then runs in halves, until one row has killed twice, alone."""
         tasks = [_Row(place, row, self._defaults) for place, row in enumerate(rows)]
-        group = hashlib.sha256(repr((self._defaults.began, rows)).encode()).digest()
+        group = hashlib.sha256(repr(rows).encode()).digest()
         if self._ray.get(self._deaths.begin.remote(self._name, group, 2 if len(rows) == 1 else 1)):
             results = sorted(answer_tasks(self._llm, tasks))
             self._ray.get(self._deaths.end.remote(self._name))

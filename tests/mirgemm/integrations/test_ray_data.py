@@ -1,5 +1,6 @@
 """Replicas on a Ray cluster that these tests start on the loopback address."""
 
+import gc
 import json
 import os
 import signal
@@ -83,9 +84,10 @@ def test_a_dataset_gains_the_completions_columns(ray, talker):
     rows = [{"key": 0, "prompt": "a"}, {"key": 1, "messages": hello}, {"key": 2, "prompt": "b", "max_tokens": 2}]
     dataset = ray.data.from_items([empty | row for row in [*rows, {"key": 3, "prompt": ""}]])
     params, options = SamplingParams(max_tokens=5, seed=1, logprobs=2), {"deterministic": True, "device": "cpu"}
-    results = sorted(
-        ray_data.generate(dataset, talker, params, batch_size=1, **options).take_all(), key=lambda r: r["key"]
-    )
+    answers = ray_data.generate(dataset, talker, **options)
+    answers = ray_data.generate(dataset, talker, params, batch_size=1, **options)  # needs nothing of the first
+    gc.collect()
+    results = sorted(answers.take_all(), key=lambda row: row["key"])
 
     llm = LLM(talker, **options)
     first, second = llm.generate("a", params) + llm.chat(hello, params)
