@@ -14,6 +14,11 @@ from mirgemm.model.checkpoint.files import SCHEME_FILES, TEXT_FILES
 
 FORMAT = 1
 _SAMPLES, _SAMPLE_BYTES = 1024, 1024
+# Values of a setting that mean the same as another. None is a flag that was left out.
+_SYNONYMS: dict[str, dict[str, str | None]] = {
+    "kv_cache_dtype": {"auto": None, "bfloat16": None, "fp8_e4m3": "fp8"},
+    "logprobs_mode": {"raw_logprobs": None},
+}
 
 
 class CannotResume(Exception):
@@ -51,8 +56,12 @@ class State:
             raise CannotResume("it was begun with another model")
         for name in {**self.settings, **now.settings}:
             then, given = self.settings.get(name), now.settings.get(name)
-            if then != given and not (mending and name == "max_model_len"):
+            if _meaning(name, then) != _meaning(name, given) and not (mending and name == "max_model_len"):
                 raise CannotResume(f"it was begun with other settings: {name} was {then!r}, and is now {given!r}")
+
+
+def _meaning(name: str, value: Any) -> Any:
+    return _SYNONYMS.get(name, {}).get(str(value), value)
 
 
 def model_digest(model: str, revision: str | None) -> str:

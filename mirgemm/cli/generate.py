@@ -17,7 +17,7 @@ from mirgemm.cli.arguments import (
     llm_options,
     positive_integer,
 )
-from mirgemm.sampling_params import SamplingParams
+from mirgemm.sampling_params import GRAMMARS, SamplingParams
 
 if TYPE_CHECKING:
     from mirgemm import LLM, Answer
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sampling = given(args, _SAMPLING)
-    SamplingParams(**sampling)  # refuses a bad value before the model is loaded
+    _check_sampling(SamplingParams(**sampling))
     needs_files = args.replicas or args.prompt_column or args.retry_errors
     if bool(args.input) != bool(args.output) or (needs_files and not args.input):
         raise ValueError(
@@ -84,6 +84,13 @@ def run(args: argparse.Namespace) -> None:
 
     with LLM(args.model, **options) as llm:
         _answer_prompts(llm, prompts, sampling, args)
+
+
+def _check_sampling(params: SamplingParams) -> None:
+    """Before the model is loaded. In a file, a bad flag would fail every line, and a retry cannot change it."""
+    from mirgemm.text.constraint import check_grammar
+
+    check_grammar(**{name: getattr(params, name) for name in GRAMMARS})
 
 
 def _answer_prompts(llm: "LLM", prompts: list[str], sampling: dict[str, Any], args: argparse.Namespace) -> None:

@@ -90,7 +90,7 @@ class Constraints:
         matcher = llguidance.LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # shows a grammar that allows nothing
         if matcher.is_error():
-            raise ValueError(f"{subject} cannot be used: {_cause(matcher)}")
+            raise ValueError(f"{subject} cannot be used: {_cause(matcher.get_error())}")
         return matcher
 
 
@@ -138,7 +138,7 @@ class Constraint:
         if splitter.section is Section.REASONING and not is_mark:
             self._budget = self._budget and self._budget - 1
         elif matcher is not None and (not matcher.consume_token(token) or matcher.is_error()):
-            raise ValueError(f"The grammar of {self._subject} cannot be followed: {_cause(matcher)}")
+            raise ValueError(f"The grammar of {self._subject} cannot be followed: {_cause(matcher.get_error())}")
         if is_mark:
             splitter.mark(token)
         elif splitter.section is Section.HEADER:
@@ -199,6 +199,13 @@ class Constraint:
             self._forced = self._splitter.closing(self._to_answer)
 
 
+def check_grammar(json_schema: str | None, regex: str | None, choice: Sequence[str] | None) -> None:
+    """Refuses a grammar that does not compile. It needs no model."""
+    subject, answer = _answer_rule(json_schema, regex, choice)
+    if answer and (error := require("llguidance", extra="structured").LLMatcher.validate_grammar(f"start: {answer}")):
+        raise ValueError(f"{subject} cannot be used: {_cause(error)}")
+
+
 def _answer_rule(json_schema: str | None, regex: str | None, choice: Sequence[str] | None) -> tuple[str, str | None]:
     """The argument that was given, and its rule in Lark."""
     if json_schema is not None:
@@ -212,9 +219,9 @@ def _answer_rule(json_schema: str | None, regex: str | None, choice: Sequence[st
     return "", None
 
 
-def _cause(matcher: Any) -> str:
+def _cause(error: str) -> str:
     """llguidance's message, without its place in the grammar and the lines that it quotes."""
-    message = re.split(r"\n\s*\d+ \| |\n<non-verbose", matcher.get_error())[0]
+    message = re.split(r"\n\s*\d+ \| |\n<non-verbose", error)[0]
     return f"{' '.join(re.sub(r'^at [0-9()]+: ', '', message).split()):.300}"
 
 

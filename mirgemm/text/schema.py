@@ -13,6 +13,7 @@ MAX_REFERRING_OBJECTS = 1_000
 
 # With free white space, a model can pad an answer for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_WRAPPER_KEYS = {"name", "description", "strict", "schema", "type"}
 
 
 def json_rule(schema: Mapping[str, Any], subject: str) -> str:
@@ -37,13 +38,7 @@ def unwrapped(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     """The schema inside OpenAI's `response_format`, or its `{"name", "schema"}`. As a schema, that allows anything."""
     if schema.get("type") == "json_schema" and isinstance(schema.get("json_schema"), Mapping):
         schema = schema["json_schema"]
-    if isinstance(schema.get("schema"), Mapping) and schema.keys() <= {
-        "name",
-        "description",
-        "strict",
-        "schema",
-        "type",
-    }:
+    if isinstance(schema.get("schema"), Mapping) and schema.keys() <= _WRAPPER_KEYS:
         return dict(schema["schema"])
     return schema
 

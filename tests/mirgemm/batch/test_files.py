@@ -49,6 +49,19 @@ def test_a_file_as_editors_and_tables_save_it(job, line_end):
     assert job.run() == expected
 
 
+@pytest.mark.parametrize("flag", [("--regex", "("), ("--json-schema", '{"type": "text"}')], ids=str)
+def test_a_bad_grammar_in_a_flag_is_refused_before_any_line_fails(job, flag):
+    job.assert_refused("cannot be used", *flag)
+
+
+def test_a_job_goes_on_under_another_spelling_of_its_settings(job):
+    assert job.run() == job.run("--kv-cache-dtype", "bfloat16", "--logprobs-mode", "raw_logprobs") == job.run()
+    job.assert_refused("kv_cache_dtype was None", "--kv-cache-dtype", "fp8")
+    job.output.unlink()
+    assert job.run("--kv-cache-dtype", "fp8") == job.run("--kv-cache-dtype", "fp8_e4m3")
+    job.assert_refused("kv_cache_dtype was 'fp8_e4m3'")
+
+
 def test_a_bad_line_costs_no_other(job, monkeypatch):
     monkeypatch.setattr(json_lines, "LONGEST_LINE", 5000)
     bad = {
