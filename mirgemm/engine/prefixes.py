@@ -60,7 +60,7 @@ class PrefixCache:
         sequence.snapshots = _snapshots(sequence, match) if self._states and self.enabled else []
 
     def next_snapshot(self, sequence: TokenSequence) -> int:
-        """The position of its answer at which a chunk should end, from the end of the latest one on."""
+        """Where its answer's state is next to be kept, which may be where its latest chunk ends."""
         keeps = self._states and self.enabled
         return sequence.computed + -sequence.computed % _ANSWER_INTERVAL if keeps else sequence.final_length
 

@@ -42,6 +42,8 @@ class Scheduler(Generic[S]):
         for first in range(0, len(samples), self.max_sequences):
             leader, *forks = samples[first : first + self.max_sequences]
             leader.forks = forks
+            if first:
+                leader.cached = 0  # so that only the first leader counts the prompt
             self.waiting.append(leader)
 
     def schedule(self) -> list[Chunk[S]]:
@@ -57,7 +59,7 @@ class Scheduler(Generic[S]):
         return chunks
 
     def most_drafts(self, chunk: Chunk[S]) -> int:
-        """That may follow a chunk which draws, those of the round in flight included.
+        """How many drafts may follow a chunk that draws, those of the round in flight included.
 
         They stop short of a position at which a state is to be kept, so that the step which ends there is known.
         """
@@ -167,7 +169,7 @@ class Scheduler(Generic[S]):
         self.waiting.extendleft(reversed(deferred))
 
     def _fits(self, sequence: S, match: Match) -> bool:
-        """Whether its prompt and the answers fit, with a page to spare for each other sequence. Else it is undone."""
+        """Whether its prompt and the expected answers fit, with a page to spare for each other sequence."""
         forks = len(sequence.forks) if self.running else 0  # alone, it must start in any case
         more = []
         for pool in self.arena.pools:

@@ -8,7 +8,8 @@ from typing import Self
 from mirgemm.engine.tables import PageTable
 from mirgemm.model.cache import PAGE_TOKENS
 
-_RUN_PAGES = 8  # that share one digest, which takes Python longer than all else that a cached page needs
+# A digest takes Python longer than all else that a cached page needs, so a run of pages shares one.
+_RUN_PAGES = 8
 
 
 class TokenSequence:
@@ -44,7 +45,7 @@ class TokenSequence:
     def page_keys(self, count: int) -> list[bytes]:
         """Keys for the first `count` pages at least, if their tokens are known.
 
-        A key stands for all tokens up to its page's end. It is those of its run, after a digest of the earlier ones.
+        A key stands for all tokens up to its page's end: a digest of the earlier runs, and then its own run's tokens.
         """
         keys, size = self._keys, PAGE_TOKENS * self.tokens.itemsize
         count = min(count, len(self.tokens) // PAGE_TOKENS)

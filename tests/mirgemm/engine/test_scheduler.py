@@ -203,6 +203,13 @@ def test_samples_share_their_prompt_with_no_prefix_cache(groups):
     assert machine.finish() == 70 + 8 * 4
 
 
+def test_a_prompt_is_counted_once_even_if_its_samples_take_turns():
+    machine = Machine(sequences=2)
+    machine.add([1] * 40, 2, n=5)
+    machine.finish()
+    assert (machine.scheduler.prompt_tokens, machine.scheduler.cached_tokens) == (40, 0)
+
+
 def test_a_hybrid_resumes_a_chat_whether_or_not_its_template_keeps_the_answer():
     machine = Machine([FULL, STATE], spare=200, tokens=8192, context=9000)
     (first,) = machine.add([index % 251 for index in range(8000)], 1)
