@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from cutlass_plans.weights import QUANTIZABLE
+from mirgemm.model.choices import checked_choice
 from mirgemm.sampling_params import is_integer
 
 METHODS = ("ngram", "mtp", "dflash")
@@ -67,6 +69,8 @@ class SpeculativeConfig:
                 raise self._refusal(name, f'none, since "{self.method}" has no use for it')
         if self.method == "dflash" and not self.model:
             raise self._refusal("model", "the drafter's folder or Hugging Face id")
+        if self.quantization is not None:
+            checked_choice("speculative_config: quantization", self.quantization, QUANTIZABLE)
         for name, most in ({"num_speculative_tokens": MOST_DRAFTS} | _MOST).items():
             if (value := getattr(self, name)) is not None and not (is_integer(value) and 1 <= value <= most):
                 raise self._refusal(name, f"an integer from 1 to {most}")

@@ -13,8 +13,9 @@ from .drafter import Drafter, DrafterBuilder
 def resolve_drafter(checkpoint: DrafterCheckpoint, target: ModelSpec) -> tuple[ModelSpec, Drafter]:
     """Its spec, and a drafter without weights. Drafts change no result, so it needs no deterministic kernels."""
     with checkpoint.naming_faults():
-        activations = "fp8" if target.options.activations == "fp8" and _is_quantized(checkpoint) else "auto"
-        cache = target.options.kv_cache_dtype
+        activations, cache = target.options.activations, target.options.kv_cache_dtype
+        if activations == "fp4" or (activations == "fp8" and not _is_quantized(checkpoint)):
+            activations = "auto"  # what suits the target's weights may be impossible with the drafter's
         options = Options(checkpoint.quantize, activations, kv_cache_dtype=cache, head_only=checkpoint.head_only)
         spec = ModelSpec(checkpoint, options, target.arch)
         return spec, checkpoint.architecture.build(DrafterBuilder(spec))

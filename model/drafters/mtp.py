@@ -55,7 +55,7 @@ class Mtp(Drafter):
 
 
 def open_mtp(spec: ModelSpec, quantize: str | None) -> DrafterCheckpoint:
-    """Every draft reads the whole head. So a quantized model's drafter always gets a quantized copy of a BF16 one."""
+    """Every draft reads the whole head. So a BF16 one is copied in the model's format, if `quantize` makes that."""
     target, format = spec.checkpoint, spec.formats.partition("+")[0]
     description, source = target.description, target.tensors.source
     if description.model_type not in _MODEL_TYPES:

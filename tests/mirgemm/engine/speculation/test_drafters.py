@@ -1,6 +1,8 @@
 """A wrong drafter would still give right text, so each one's logits are compared with a reference, round by round."""
 
+import json
 import math
+import shutil
 from dataclasses import replace
 from itertools import pairwise
 
@@ -188,6 +190,18 @@ def test_a_drafter_that_does_not_fit_is_refused_by_name(tmp_path, changes, confi
     config = {"method": "dflash", "model": write_drafter("dflash", tmp_path, **changes), **config}
     with pytest.raises((ValueError, CheckpointError), match=message):
         LLM(TARGET, device="cpu", speculative_config=config)
+
+
+@pytest.mark.parametrize("activations", ["auto", "bf16"])
+def test_a_w4a4_drafter_on_blackwell_keeps_bf16_inputs_if_they_are_asked_for(activations, checkpoints, tmp_path):
+    w4a4 = json.loads((checkpoints / "qwen3-nvfp4-ct" / "config.json").read_text())["quantization_config"]
+    folder = write_drafter("dflash", tmp_path / "drafter", quantization_config=w4a4)
+    (folder / "model.safetensors").unlink()  # so that the config says how it is stored
+    shutil.copy(TARGET / "config.json", tmp_path)
+    target = resolve(Checkpoint.open(tmp_path, weights=False), Options(activations=activations), "sm_100a")
+    drafter = SpeculationSpec.resolve(SpeculativeConfig(method="dflash", model=folder), target).drafter
+    has_fp4_inputs = any(drafter.schemes.in_memory(first).fp4_inputs for first, *_ in drafter.projections)
+    assert has_fp4_inputs == (activations == "auto")
 
 
 def test_check_tells_of_the_drafter_or_that_the_head_was_left_out(with_mtp, checkpoints, command):

@@ -136,6 +136,7 @@ def test_a_processor_that_fails_among_the_drafts_ends_only_its_request(talker, d
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens is 0"),
         ({"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 3}, "prompt_lookup_min is 5"),
         ({"method": "dflash"}, "model is None"),
+        ({"method": "mtp", "quantization": ""}, "quantization is ''; expected one of nvfp4"),
         ({"method": "MTP"}, '"mtp" needs the head of .* is mistral'),
     ],
 )
