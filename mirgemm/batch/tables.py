@@ -198,7 +198,10 @@ def _cells(column: Any) -> list[Any]:
     """Python's times have no nanoseconds, so Arrow spells them."""
     types = _arrow().types
     is_time = types.is_temporal(column.type) and not types.is_interval(column.type)
-    return list(map(_plain, (column.cast("string") if is_time else column).to_pylist()))
+    try:
+        return list(map(_plain, (column.cast("string") if is_time else column).to_pylist()))
+    except OverflowError:
+        raise ValueError(f"A column of {column.type} has a time that Python cannot hold. Write Parquet.") from None
 
 
 def _plain(value: Any) -> Any:

@@ -140,3 +140,10 @@ def test_a_request_that_is_appended_during_the_run_is_an_error(job, monkeypatch,
     monkeypatch.setattr(Output, "add", lambda *given: (add(*given), job.input.write_text(head + 2 * line)))
     status, _, errors = job.command(*job.arguments)
     assert status == 1 and "changed during the run" in errors
+
+
+def test_a_nested_time_that_python_cannot_hold_gets_a_message(job, command):
+    job, times = job("in.parquet", "out.csv"), arrow.array([[2**50]], arrow.list_(arrow.timestamp("ms")))
+    parquet.write_table(arrow.table({"prompt": ["a"], "times": times}), job.input)
+    status, _, errors = command(*job.arguments)
+    assert status == 1 and "timestamp" in errors and "Write Parquet" in errors
