@@ -86,7 +86,7 @@ class Driver:
 
         with binaries(), _plain_torch(self.device):
             spec = resolve(checkpoint, options, arch)
-            speculation = SpeculationSpec.resolve(speculative, spec) if speculative else None
+            speculation = SpeculationSpec.resolve(speculative, spec, weights=True) if speculative else None
             kernels = kernels_of(spec, arch, speculation) if arch else []
             compiled = _start_preloading(kernels, self.device)
             self._frontend = Frontend(checkpoint, seed)

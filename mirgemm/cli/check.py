@@ -54,9 +54,12 @@ def run(args: argparse.Namespace) -> None:
     spec, speculation = specs[archs[0]], speculations[archs[0]]
     if checkpoint.has_weights and not args.quick:
         check_values(spec)
-        if speculation and speculation.drafter:
-            check_values(speculation.drafter)
         verdict = "It loads: the configs and every tensor were checked."
+        if drafter := speculation and speculation.drafter:
+            if drafter.checkpoint.has_weights:
+                check_values(drafter)
+            else:
+                verdict = "It should load: every tensor was checked, apart from the drafter's, which are not at hand."
     elif checkpoint.has_headers:
         verdict = "It should load: the configs and the tensors' headers were checked, but not their values."
     else:

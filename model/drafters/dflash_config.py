@@ -42,11 +42,11 @@ class DrafterFiles:
         return DrafterFiles(os.fspath(model), lambda file: read_json(location.folder / file), location.tensors)
 
 
-def open_dflash(files: DrafterFiles, target: Checkpoint, quantize: str | None) -> DrafterCheckpoint:
-    """Its weights are fetched only if the target's were."""
+def open_dflash(files: DrafterFiles, target: Checkpoint, quantize: str | None, weights: bool) -> DrafterCheckpoint:
+    """`weights` is as for `Checkpoint.open`."""
     name = f"The drafter {files.name}"
     architecture = _describe(Settings(files.json("config.json"), f"{name}: config.json: "), target.description)
-    reader, source = find_reader(files.json), files.tensors(target.has_weights)
+    reader, source = find_reader(files.json), files.tensors(weights)
     names = {_own_name(stored): stored for stored in source.headers}
     return DrafterCheckpoint(name, architecture, reader, source, names, target, quantize)
 

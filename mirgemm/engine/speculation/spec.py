@@ -29,8 +29,8 @@ class SpeculationSpec:
     stand_in: Drafter | None = None  # the drafter without its weights
 
     @staticmethod
-    def resolve(config: SpeculativeConfig, target: ModelSpec) -> "SpeculationSpec":
-        """Refuses a drafter that does not fit."""
+    def resolve(config: SpeculativeConfig, target: ModelSpec, weights: bool = False) -> "SpeculationSpec":
+        """Refuses a drafter that does not fit. With `weights`, the drafter's are fetched."""
         wanted = config.num_speculative_tokens
         most = MOST_VERIFIED_ROWS - 1 if target.description.state_bytes else MOST_DRAFTS
         if config.method == "ngram":
@@ -41,7 +41,7 @@ class SpeculationSpec:
         else:
             model = config.model
             files = model if isinstance(model, DrafterFiles) else DrafterFiles.locate(model, config.revision)
-            checkpoint = open_dflash(files, own, quantize)
+            checkpoint = open_dflash(files, own, quantize, weights)
         drafter, stand_in = resolve_drafter(checkpoint, target)
         usual = checkpoint.architecture.drafts
         if wanted and wanted > usual and not stand_in.is_sequential:

@@ -213,3 +213,15 @@ def test_check_tells_of_the_drafter_or_that_the_head_was_left_out(with_mtp, chec
         "check", checkpoints / "qwen35moe-nvfp4a16-ct", "--speculative-config", '{"method": "mtp"}'
     )
     assert status and "saved without them" in err
+
+
+@pytest.mark.parametrize("quantization", [None, "nvfp4"])
+def test_check_needs_no_weights_of_a_drafter_but_running_does(tmp_path, command, quantization):
+    write_drafter("dflash", tmp_path)
+    config = {"method": "dflash", "model": str(tmp_path), "quantization": quantization}
+    assert "It loads" in command("check", TARGET, "--speculative-config", json.dumps(config))[1]
+    (tmp_path / "model.safetensors").unlink()
+    status, out, _ = command("check", TARGET, "--speculative-config", json.dumps(config))
+    assert status == 0 and "apart from the drafter's" in out
+    with pytest.raises(CheckpointError, match="has neither"):
+        LLM(TARGET, device="cpu", speculative_config=config)
