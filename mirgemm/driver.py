@@ -59,7 +59,7 @@ class Driver:
         max_num_batched_tokens: int = Limits.max_num_batched_tokens,
         kv_cache_tokens: int | None = None,
         gpu_memory_utilization: float = Limits.gpu_memory_utilization,
-        enable_prefix_caching: bool = True,
+        enable_prefix_caching: bool | None = True,
         plans: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         enforce_eager: bool = False,
@@ -107,7 +107,8 @@ class Driver:
                 worker = Worker(decoder, capacity, not enforce_eager, processed, drafter, bool(speculation))
 
         launching = partial(_launching, self.device, binaries)
-        self._engine = Engine(partial(Core, worker, capacity, enable_prefix_caching, launching, speculation))
+        caching = enable_prefix_caching is None or enable_prefix_caching  # None is vLLM's default, which is on
+        self._engine = Engine(partial(Core, worker, capacity, caching, launching, speculation))
         self._rollouts = Rollouts(self._engine, decoder, weights, binaries)
         weakref.finalize(self, self._engine.close).atexit = False
         self.name, self.formats = checkpoint.name, decoder.formats

@@ -273,3 +273,11 @@ def test_an_llm_is_freed_though_its_last_step_failed_in_a_processor(talker):
     alive = weakref.ref(llm)
     del llm
     assert eventually(lambda: gc.collect() >= 0 and alive() is None)
+
+
+@pytest.mark.parametrize("caching, cached", [(None, 32), (True, 32), (False, 0)])
+def test_the_prefix_cache_is_on_unless_it_is_switched_off(talker, caching, cached):
+    llm = LLM(talker, device="cpu", kv_cache_tokens=1024, enable_prefix_caching=caching)
+    for _ in range(2):
+        (result,) = llm.generate(list(range(3, 40)), SamplingParams(max_tokens=1))
+    assert result.num_cached_tokens == cached
