@@ -6,7 +6,7 @@ from cutlass_plans.weights import QUANTIZABLE
 
 from .choices import ACTIVATIONS, checked_choice
 
-_KV_CACHE_DTYPES = {"auto": "auto", "bfloat16": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}  # with vLLM's spellings
+KV_CACHE_DTYPES = {"auto": "auto", "bfloat16": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}  # with vLLM's spellings
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Options:
         if self.quantize is not None:
             object.__setattr__(self, "quantize", checked_choice("quantize", self.quantize, QUANTIZABLE))
         object.__setattr__(self, "activations", checked_choice("activations", self.activations, ACTIVATIONS))
-        spelling = checked_choice("kv_cache_dtype", self.kv_cache_dtype, tuple(_KV_CACHE_DTYPES))
-        object.__setattr__(self, "kv_cache_dtype", _KV_CACHE_DTYPES[spelling])
+        spelling = checked_choice("kv_cache_dtype", self.kv_cache_dtype, tuple(KV_CACHE_DTYPES))
+        object.__setattr__(self, "kv_cache_dtype", KV_CACHE_DTYPES[spelling])
         if self.deterministic not in (True, False):
             raise ValueError(f"deterministic is {self.deterministic!r}; expected True or False")

@@ -11,14 +11,11 @@ from typing import Any
 from cutlass_plans.runtime import write_atomically
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.checkpoint.files import SCHEME_FILES, TEXT_FILES
+from mirgemm.model.options import KV_CACHE_DTYPES
 
 FORMAT = 1
 _SAMPLES, _SAMPLE_BYTES = 1024, 1024
-# Values of a setting that mean the same as another. None is a flag that was left out.
-_SYNONYMS: dict[str, dict[str, str | None]] = {
-    "kv_cache_dtype": {"auto": None, "bfloat16": None, "fp8_e4m3": "fp8"},
-    "logprobs_mode": {"raw_logprobs": None},
-}
+_DEFAULTS = {"kv_cache_dtype": "auto", "logprobs_mode": "raw_logprobs"}  # of flags that were left out
 
 
 class CannotResume(Exception):
@@ -61,7 +58,9 @@ class State:
 
 
 def _meaning(name: str, value: Any) -> Any:
-    return _SYNONYMS.get(name, {}).get(str(value), value)
+    """The same for all spellings of a setting's value."""
+    value = _DEFAULTS.get(name) if value is None else value
+    return KV_CACHE_DTYPES.get(str(value), value) if name == "kv_cache_dtype" else value
 
 
 def model_digest(model: str, revision: str | None) -> str:
