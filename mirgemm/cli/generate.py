@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sampling = given(args, _SAMPLING)
-    _check_sampling(SamplingParams(**sampling))
+    params = SamplingParams(**sampling)  # refuses a bad value before the model is loaded
     needs_files = args.replicas or args.prompt_column or args.retry_errors
     if bool(args.input) != bool(args.output) or (needs_files and not args.input):
         raise ValueError(
@@ -76,6 +76,7 @@ def run(args: argparse.Namespace) -> None:
     prompts = [] if args.input else args.prompts or [_piped_prompt()]
     if "" in prompts:
         raise ValueError("The prompt is empty.")
+    _check_grammar_flags(params)
     options = llm_options(args)
     if args.input:
         return _answer_file(args, sampling, options)
@@ -86,7 +87,7 @@ def run(args: argparse.Namespace) -> None:
         _answer_prompts(llm, prompts, sampling, args)
 
 
-def _check_sampling(params: SamplingParams) -> None:
+def _check_grammar_flags(params: SamplingParams) -> None:
     """Before the model is loaded. In a file, a bad flag would fail every line, and a retry cannot change it."""
     from mirgemm.text.constraint import check_grammar
 
