@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from dataclasses import replace
 from itertools import pairwise
 
@@ -197,8 +196,7 @@ def test_a_w4a4_drafter_on_blackwell_keeps_bf16_inputs_if_they_are_asked_for(act
     w4a4 = json.loads((checkpoints / "qwen3-nvfp4-ct" / "config.json").read_text())["quantization_config"]
     folder = write_drafter("dflash", tmp_path / "drafter", quantization_config=w4a4)
     (folder / "model.safetensors").unlink()  # so that the config says how it is stored
-    shutil.copy(TARGET / "config.json", tmp_path)
-    target = resolve(Checkpoint.open(tmp_path, weights=False), Options(activations=activations), "sm_100a")
+    target = resolve(Checkpoint.open(TARGET), Options(activations=activations), "sm_100a")
     drafter = SpeculationSpec.resolve(SpeculativeConfig(method="dflash", model=folder), target).drafter
     has_fp4_inputs = any(drafter.schemes.in_memory(first).fp4_inputs for first, *_ in drafter.projections)
     assert has_fp4_inputs == (activations == "auto")
