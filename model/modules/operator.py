@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from cutlass_plans import quantize_input
+
 from ..kernels.comparison import try_kernels
 from ..kernels.dispatch import arch_of
 from ..kernels.rows import Norm
@@ -38,7 +40,9 @@ def project(projection: Projection, x: Tensor, norm_weight: Tensor | None, eps: 
         norm = Norm(weight.clone() if weight.data_ptr() % 16 else weight, eps, constant=False)
     given = x.dtype
     x, dtype = (x, given) if given == torch.bfloat16 else (x.bfloat16(), torch.float32)
-    results = [projection(x, norm, dtype=dtype)] if projection.gate else projection.launch(x, norm, dtype)
+    # This quantizer, unlike the model's, is in a bundle of `Shape`s.
+    rows = quantize_input(x) if norm is None and projection.takes_plain_fp8(len(x)) else x
+    results = [projection(rows, norm, dtype=dtype)] if projection.gate else projection.launch(rows, norm, dtype)
     return results if given == dtype else [result.to(given) for result in results]
 
 

@@ -23,9 +23,11 @@ Exercise = Callable[[torch.device], None]
 def exercises(projection: Projection, normed: bool, arch: str) -> Iterator[tuple[list[Kernel], Exercise]]:
     """The binaries that calls with or without a norm can launch, and what launches them on small operands."""
     width = projection.in_features
+    # Such a projection's input comes from `quantize_input`, which has its own trial.
+    plain_fp8 = not normed and all(g.input.is_plain and g.weight.form.encoding.for_fp8 for g in projection.gemms)
     for gemm in projection.gemms:
         form, order = gemm.input, gemm.input.order is not None
-        if gemm.weight.form.encoding.for_fp8:
+        if gemm.weight.form.encoding.for_fp8 and not plain_fp8:
             kernel = fp8_input_kernel(width, arch, norm=normed, order=order)
             yield [kernel], partial(_prepare, prepare_fp8, width, normed, form)
         if normed or not form.is_plain:

@@ -10,13 +10,14 @@ from launch_support import recording
 from model_support import INDEX, Q, Sample, Session, error
 from torch.nn.functional import rms_norm, silu
 
-from cutlass_plans import Shape, Weight, matmul, pack, precompile, quantize, quantize_input
+from cutlass_plans import Shape, Weight, matmul, pack, precompile, quantize, quantize_input, using_bundle
 from cutlass_plans.runtime import TARGETS
 from mirgemm import LLM, SamplingParams
 from mirgemm.model.checkpoint import Checkpoint
 from mirgemm.model.layers import gemm
 from mirgemm.model.loading import Options, load_weight, resolve
 from mirgemm.model.modules import Linear, ProjectionPack, SwiGLU, swap_linears
+from mirgemm.model.modules.trial import exercises
 
 K = 320  # no multiple of 128
 ROUNDING = 0.027  # the relative error of normal numbers in E4M3
@@ -173,6 +174,27 @@ def test_a_bundle_of_shapes_has_the_quantizer(monkeypatch, tmp_path):
         precompile([shape], "sm_120a", tmp_path)
     with pytest.raises(ValueError, match="activations"):
         Shape(16, K, "bf16", activations="fp8")
+
+
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_a_bundle_of_shapes_has_all_that_a_plain_module_launches(tokens, monkeypatch, tmp_path):
+    monkeypatch.setattr("cutlass_plans.gemm.shapes.write_bundle", lambda kernels, *_: kernels)
+    held = precompile([Shape(16, K, "nvfp4", activations="fp8")], "sm_90a", tmp_path)
+    module = Linear(weight(16, "nvfp4"), activations="fp8")
+    with recording(monkeypatch, "sm_90a") as launched:
+        module(torch.randn(tokens, K))
+    assert launched and {kernel.name for kernels in launched for kernel in kernels} <= set(held)
+    assert not list(exercises(module._projection, False, "sm_90a"))
+
+
+@pytest.mark.gpu
+def test_a_module_runs_from_a_bundle_of_shapes(tmp_path):
+    width = 448  # which no other test has, since a kernel that is in memory is not looked for again
+    precompile([Shape(16, width, "nvfp4", activations="fp8")], "sm_90a", tmp_path)
+    module, x = Linear(quantize(torch.randn(16, width), "nvfp4"), activations="fp8"), torch.randn(20, width)
+    expected = module(x)
+    with using_bundle(tmp_path):
+        assert error(module.cuda()(x.cuda()), expected) < 1e-3
 
 
 def test_swapped_layers_take_fp8_if_they_could_be_quantized(formats):
