@@ -111,28 +111,29 @@ using Mxfp4ForFp8 = E2m1ForFp8<32>;
 
 template <int GROUP, ZeroPoints ZEROS, class Base = Int4<GROUP, ZEROS>>
 struct Int4ForFp8 : Fp8Policy<Base::SCALE_WORDS, Base::RECORD_K_BLOCKS, Base::FIELDS> {
-  // By way of FP16, the only pairs that Hopper converts to E4M3. A code in the low nibble of a byte becomes 1024 + q,
-  // and one in the high nibble 64 + q.
+  // By way of FP16, the only pairs that Hopper converts to E4M3. The two codes of a byte become the subnormals
+  // q 2^-24 and q 2^-20, and then exactly (q - z) 2^-9. The scale makes up for that factor.
   __device__ static void to_e4m3(const uint32_t* codes, const uint32_t* fields, int j, Fragment& a) {
-    const __half2 scales = as_halves(fields[0]), second = as_halves(fields[Base::FIELDS - 1]);
+    const __half2 scales = __hmul2_rn(as_halves(fields[0]), __float2half2_rn(0x1p9f));
+    const __half2 second = as_halves(fields[Base::FIELDS - 1]);
     const __half2 zeros = ZEROS == ZeroPoints::Integer ? second : __float2half2_rn(136);  // 128 + z
-    const __half2 raised_zeros[2] = {zeros + __float2half2_rn(1024 - 128), zeros + __float2half2_rn(64 - 128)};
+    const __half2 offsets = __hfma2(zeros, __float2half2_rn(-0x1p-9f), __float2half2_rn(128 * 0x1p-9f));
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const auto of_row = [&](__half2 rows) { return row ? __high2half2(rows) : __low2half2(rows); };
+      // Unlike a second mask, the subtraction leaves the busiest unit alone.
+      const uint32_t low = codes[2 * j + row] & 0x0F0F0F0F, high = codes[2 * j + row] - low;
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t word = codes[2 * j + row] >> i / 2 * 8;
-        const uint32_t raised =
-            i % 2 ? mask_and_set(word, 0x00F000F0, 0x54005400) : mask_and_set(word, 0x000F000F, 0x64006400);
-        const __half2 centred = __hsub2_rn(bit_cast<__half2_raw>(raised), of_row(raised_zeros[i % 2]));
+        // Byte i of `low` and of `high`, each under a zero: the selector 8 repeats the top bit of `low`'s first byte.
+        const __half2 subnormals = bit_cast<__half2_raw>(pick_bytes(low, high, 0x8480 + 0x0101 * i));
+        const __half2 centred = __hfma2(subnormals, __floats2half2_rn(0x1p15f, 0x1p11f), of_row(offsets));
         const __half2 values = ZEROS == ZeroPoints::Float ? __hfma2(centred, of_row(scales), of_row(second))
                                                           : __hmul2_rn(centred, of_row(scales));
         pairs[i] = __nv_cvt_halfraw2_to_fp8x2(values, __NV_SATFINITE, __NV_E4M3);
       }
-      const uint32_t first = pairs[0] | pairs[1] << 16, last = pairs[2] | pairs[3] << 16;
-      a[row] = pick_bytes(first, last, 0x6420), a[2 + row] = pick_bytes(first, last, 0x7531);
+      a[row] = pairs[0] | pairs[1] << 16, a[2 + row] = pairs[2] | pairs[3] << 16;
     }
   }
 
