@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cutlass_plans.gemm import Card, TensorMap, encode_tensor_map
-from cutlass_plans.runtime import CudaKernel, Kernel, fields
+from cutlass_plans.runtime import TARGETS, CudaKernel, Kernel, fields
 from cutlass_plans.runtime.launch import Function, load
 from mirgemm.model.architectures.description import AttentionDescription
 from mirgemm.model.batch import PAGE_TOKENS
@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     stages: int  # of keys, and as many of values
     query_stages: int
     overlap: bool  # of a warpgroup's softmax with its own GEMM
+    carries_in_shared: bool = False  # a deterministic row's sums from one KV split to the next
 
 
 # By head size and whether the pages are FP8, whose conversion more rows share.
@@ -109,15 +110,17 @@ def attend_prefill(
 
 
 def prefill_kernel(description: AttentionDescription, arch: str, deterministic: bool = False) -> CudaKernel:
-    tile, dim, fp8 = _tile(description), description.head_dim, description.fp8_cache
-    operands = 2 * dim * (64 * tile.warpgroups * tile.query_stages + tile.keys * (2 * tile.stages + fp8))
-    shared_bytes = operands + 4 * (description.heads + 2 * description.kv_heads) + 1024
+    tile = _tile(description)
+    if deterministic:  # carrying sums through L2 costs more than the stages whose place they take
+        carrying = (tile._replace(stages=stages, carries_in_shared=True) for stages in range(tile.stages, 1, -1))
+        tile = next((each for each in carrying if _shared_bytes(description, each) <= TARGETS[arch].shared_bytes), tile)
+    shared_bytes = _shared_bytes(description, tile)
     constants = {
-        "DIM": dim,
+        "DIM": description.head_dim,
         "GROUP": description.heads // description.kv_heads,
         "KV_HEADS": description.kv_heads,
         "CAUSAL": description.causal,
-        "FP8": fp8,
+        "FP8": description.fp8_cache,
         "FIXED": deterministic,
         **fixed_split_constants(description),
         **{name.upper(): value for name, value in tile._asdict().items()},
@@ -134,6 +137,14 @@ def fixed_split_constants(description: AttentionDescription) -> dict[str, int]:
 
 def _tile(description: AttentionDescription) -> Tile:
     return _TILES[description.head_dim, description.fp8_cache]
+
+
+def _shared_bytes(description: AttentionDescription, tile: Tile) -> int:
+    """Of `Shared` in csrc/prefill/params.cuh."""
+    dim, rows = description.head_dim, 64 * tile.warpgroups
+    operands = 2 * dim * (rows * tile.query_stages + tile.keys * (2 * tile.stages + description.fp8_cache))
+    carried = 4 * rows * (dim + 2) * tile.carries_in_shared
+    return operands + carried + 4 * (description.heads + 2 * description.kv_heads) + 1024
 
 
 def _map_pages(device: int, pages: Tensor) -> "Array[c_uint64]":

@@ -33,6 +33,7 @@ BATCHES = {
     "a long one among many": [*((n := _lengths(300), n + _lengths(1, 9)) for _ in range(70)), (12000, 12005), (0, 90)],
     "more work than blocks": [(n := _lengths(200), n + _lengths(1, 400)) for _ in range(40)],
 }
+each_order = pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
 
 
 def normal(*shape):
@@ -64,9 +65,9 @@ def worst_row(got, want):
     return ((got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)).max().item()
 
 
-def assert_matches(q, heads, context):
+def assert_matches(q, heads, context, deterministic=False):
     got, want = (
-        attend_prefill(q, heads, context, torch.full_like(q, torch.nan)),
+        attend_prefill(q, heads, context, torch.full_like(q, torch.nan), deterministic),
         attend_prefill.reference(q, heads, context),
     )
     assert error(got, want) < 4e-3 and worst_row(got, want) < 8e-3
@@ -74,18 +75,21 @@ def assert_matches(q, heads, context):
     return got
 
 
-@pytest.mark.parametrize("case", ["window and sinks", "plain, fp8"])
-def test_it_compiles_with_no_spills_and_with_its_gemms_asynchronous(case):
-    binary = fetch(prefill_kernel(CASES[case], "sm_90a"))
+@pytest.mark.parametrize(
+    ("case", "deterministic"), [("window and sinks", False), ("plain, fp8", False), ("plain", True)]
+)
+def test_it_compiles_with_no_spills_and_with_its_gemms_asynchronous(case, deterministic):
+    binary = fetch(prefill_kernel(CASES[case], "sm_90a", deterministic))
     assert binary.spill_bytes == 0 and "Performance Loss" not in binary.log
     assert binary.shared_bytes <= TARGETS["sm_90a"].shared_bytes
 
 
 @pytest.mark.gpu
+@each_order
 @pytest.mark.parametrize("spans", BATCHES.values(), ids=BATCHES)
 @pytest.mark.parametrize("description", CASES.values(), ids=CASES)
-def test_it_matches_its_reference_and_reads_only_stored_slots(description, spans):
-    assert_matches(*arguments(description, spans))
+def test_it_matches_its_reference_and_reads_only_stored_slots(description, spans, deterministic):
+    assert_matches(*arguments(description, spans), deterministic)
 
 
 @pytest.mark.gpu
@@ -149,10 +153,11 @@ def test_pages_beyond_four_gigabytes(case):
 
 
 @pytest.mark.gpu
+@each_order
 @pytest.mark.parametrize("batch", ["a long one among many", "more work than blocks"])
 @pytest.mark.parametrize("case", ["plain", "plain, fp8", "window and sinks", "head of 64, fp8"])
-def test_a_thousand_launches_give_the_same_bits(case, batch):
+def test_a_thousand_launches_give_the_same_bits(case, batch, deterministic):
     """racecheck cannot see a race between a warp's loads and TMA."""
-    given = arguments(CASES[case], BATCHES[batch])
+    given = *arguments(CASES[case], BATCHES[batch]), None, deterministic
     first = attend_prefill(*given)
     assert not sum((attend_prefill(*given) != first).any() for _ in range(1000))

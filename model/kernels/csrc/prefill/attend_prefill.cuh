@@ -43,7 +43,7 @@ __device__ void produce(const Params& p, int role) {
     if (work.tokens == 0) return;
     if (loads) {
       if (C::FP8) loader.start(work);
-      if (role == 1) load_queries<C>(p, work, queries);
+      if (role == 1 && !(C::FIXED && work.earlier)) load_queries<C>(p, work, queries);
 #pragma unroll 1
       for (int tile = first_tile; tile < end_tile; ++tile) loader.load(work, tile);
     }

@@ -34,28 +34,29 @@ struct Epilogue {
   // For fixed splits that this block takes one after another. Each thread merges its sums with those that it has left
   // in memory, and leaves them there again unless they are complete.
   __device__ bool carry(Softmax<C>& softmax) const {
-    const bool is_first = FixedSplits<C>(work.begin, work.end).used() % (1 << work.fixed) == 0;
-    const bool is_last = !later_splits<C>(work), has_rows = own_row(0) < work.tokens * C::GROUP;
-    auto* own = reinterpret_cast<float4*>(p.partials + blockIdx.x * S::ROWS * PITCH) + threadIdx.x;
+    const bool has_rows = 16 * warp() < work.tokens * C::GROUP;
     float *x = softmax.values, *peak = softmax.peak, *total = softmax.total;
-    if (!is_first && has_rows) {
-      float4 weights = __ldcg(own + C::DIM / 8 * S::CONSUMERS);
+    float& kept = carried().weights[threadIdx.x];
+    if (work.earlier && has_rows) {
+      const auto of_lane = [own = kept](int t) { return __shfl_sync(~0u, own, t, 4); };
+      float4 weights = {of_lane(0), of_lane(1), of_lane(2), of_lane(3)};
       const Merge low(weights.x, peak[0]), high(weights.y, peak[1]);
       low(weights.z, total[0]), high(weights.w, total[1]);
       peak[0] = weights.x, peak[1] = weights.y, total[0] = weights.z, total[1] = weights.w;
 #pragma unroll
       for (int i = 0; i < C::DIM / 2; i += 4) {
-        float4 sums = __ldcg(own + i / 4 * S::CONSUMERS);
+        float4 sums = carried().values[i / 4][threadIdx.x];
         low(sums.x, x[i]), low(sums.y, x[i + 1]), high(sums.z, x[i + 2]), high(sums.w, x[i + 3]);
         x[i] = sums.x, x[i + 1] = sums.y, x[i + 2] = sums.z, x[i + 3] = sums.w;
       }
     }
-    if (!is_last && has_rows) {
-      own[C::DIM / 8 * S::CONSUMERS] = {peak[0], peak[1], total[0], total[1]};
+    if (work.later && has_rows) {
+      kept = lane() % 4 < 2 ? (lane() % 2 ? peak[1] : peak[0]) : (lane() % 2 ? total[1] : total[0]);
 #pragma unroll
-      for (int i = 0; i < C::DIM / 2; i += 4) own[i / 4 * S::CONSUMERS] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+      for (int i = 0; i < C::DIM / 2; i += 4)
+        carried().values[i / 4][threadIdx.x] = {x[i], x[i + 1], x[i + 2], x[i + 3]};
     }
-    return is_last;
+    return !work.later;
   }
 
   __device__ void store_split(const Softmax<C>& softmax) const {
@@ -79,6 +80,14 @@ struct Epilogue {
 
   __device__ bf16* out(int row) const {
     return p.out + (int64_t(work.first_token + unsigned(row) / C::GROUP) * C::KV_HEADS * C::GROUP + head(row)) * C::DIM;
+  }
+
+  __device__ Carried<C>& carried() const {
+    static_assert(sizeof(Carried<C>) <= S::ROWS * PITCH * sizeof(float));
+    if constexpr (C::CARRIES_IN_SHARED)
+      return S::get().carried;
+    else
+      return *reinterpret_cast<Carried<C>*>(p.partials + blockIdx.x * S::ROWS * PITCH);
   }
 
   // They follow what the blocks carry.

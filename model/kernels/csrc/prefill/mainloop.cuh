@@ -62,7 +62,8 @@ class Mainloop {
   // Adds the work's tiles from `tile` to `end` to a new softmax.
   __device__ void run(const Work& work, int tile, int end, Softmax<C>& softmax) {
     const int rows = work.tokens * C::GROUP;
-    if (rows <= 64 * warpgroup) return skip(end - tile);
+    const bool keeps_queries = C::FIXED && __shfl_sync(~0u, work.later, 0);
+    if (rows <= 64 * warpgroup) return skip(end - tile, keeps_queries);
     const bool in_turns = C::OVERLAP && rows > S::ROWS - 64;
     const float scale = p.scale * S::get().kv_scales[work.kv_head][KEY];
     // Every row sees all the keys of these tiles.
@@ -71,7 +72,7 @@ class Mainloop {
     const auto take_scores = [&](Scores& scores) {
       pin(scores);
       keys.release();
-      if (tile == end - 1) queries.release();
+      if (tile == end - 1 && !keeps_queries) queries.release();
       if (const int at = tile_at<C>(work, tile); at < first_whole || at >= end_whole) softmax.mask(p, work, at, scores);
       softmax.exponentiate(scores, scale);
       pin(scores);
@@ -156,8 +157,8 @@ class Mainloop {
   }
 
   // For a warpgroup that has no row.
-  __device__ void skip(int tiles) {
-    queries.wait_until_full(), queries.release();
+  __device__ void skip(int tiles, bool keeps_queries) {
+    if (!keeps_queries) queries.wait_until_full(), queries.release();
 #pragma unroll 1
     for (; tiles > 0; --tiles) keys.wait_until_full(), keys.release(), values.wait_until_full(), values.release();
   }

@@ -5,6 +5,7 @@
 #include <cutlass/arch/barrier.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "splits.cuh"
 
@@ -45,8 +46,9 @@ struct Work {
   int begin, end;            // the keys that some row sees
   int first_tile, end_tile;  // of this KV split. Tile t has the keys from t * KEYS on.
   int split, splits;
-  int slot;   // of the first of these splits, among all that are merged in memory
-  int fixed;  // with C::FIXED, the split of `splits.cuh`. The two numbers of tiles then count its steps.
+  int slot;                 // of the first of these splits, among all that are merged in memory
+  int fixed;                // with C::FIXED, the split of `splits.cuh`. The two numbers of tiles then count its steps.
+  unsigned earlier, later;  // a bit for each fixed split that the block takes before and after it, for the same rows
 };
 
 template <class C>
@@ -54,11 +56,12 @@ __device__ int tile_at(const Work& work, int step) {
   return C::FIXED ? FixedSplits<C>::tile_at(step, work.fixed) : step;
 }
 
-// A bit for each of the fixed splits that the block takes after this one, for the same rows.
+// The merged sums of a work's earlier fixed splits. Each thread reads only what it has written.
 template <class C>
-__device__ unsigned later_splits(const Work& work) {
-  return C::FIXED && work.splits == 1 ? FixedSplits<C>(work.begin, work.end).used() & -2 << work.fixed : 0;
-}
+struct Carried {
+  float4 values[C::DIM / 8][128 * C::WARPGROUPS];
+  float weights[128 * C::WARPGROUPS];  // four lanes have the same two peaks and two totals, and each keeps one
+};
 
 // The barriers of a pipeline: a stage is full once it has been written, and empty once all have read it.
 template <int STAGES>
@@ -112,6 +115,7 @@ struct Shared {
   bf16 queries[C::QUERY_STAGES][CHUNKS][ROWS][64];
   bf16 tiles[2][C::STAGES][C::KEYS / 8][CHUNKS][8][64];
   uint2 fp8_pages[2][PAGES][C::FP8 ? PAGE * C::DIM / 8 : 1];
+  std::conditional_t<C::CARRIES_IN_SHARED, Carried<C>, char> carried;
   Work works[WORKS];
   float sinks[C::KV_HEADS * C::GROUP], kv_scales[C::KV_HEADS][2];
 

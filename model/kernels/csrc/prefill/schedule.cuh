@@ -84,7 +84,7 @@ class Schedule {
 
   // Whether the rows of the block's `previous` work have another fixed split. If so, one lane writes `work`.
   __device__ static bool describe_later_split(const Work& previous, Work& work) {
-    const unsigned later = later_splits<C>(previous);
+    const unsigned later = C::FIXED ? previous.later : 0;
     if (later && lane() == 0) work = previous, fix(work, __ffs(later) - 1);
     return later;
   }
@@ -92,7 +92,8 @@ class Schedule {
  private:
   __device__ static void fix(Work& work, int split) {
     const FixedSplits<C> tiles(work.begin, work.end);
-    work.fixed = split;
+    const unsigned own = work.splits == 1 ? tiles.used() : 0;
+    work.fixed = split, work.earlier = own % (1 << split), work.later = own & -2 << split;
     work.first_tile = tiles.steps_before(tiles.first, split), work.end_tile = tiles.steps_before(tiles.end, split);
   }
 
