@@ -175,6 +175,7 @@ _QUANTIZED = (
     _stream_k(192, 128, 2),
     _stream_k(192, 144, 1),
     _stream_k(192, 160, 1),
+    _stream_k(192, 176, 1),
     _stream(256, 160, 1, 2),
     _stream_k(128, 192, 1),
     _stream_k(128, 224, 1),
